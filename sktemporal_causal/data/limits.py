@@ -1,0 +1,5 @@
+"""Sizes past which input is refused, because it is far more likely a mistake than a cohort."""
+
+MAX_STEPS = 10_000  # for one patient
+MAX_COLUMNS = 2_000  # time-varying plus static, with each category counted as a column
+MAX_TREATMENTS = 16  # given at once

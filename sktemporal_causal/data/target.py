@@ -1,0 +1,65 @@
+"""Treatment and outcome packed into the one target that scikit-learn passes around."""
+
+from typing import Any
+
+import numpy as np
+
+from . import ragged
+from .arrays import as_floats, flatten, is_sequence_list
+
+_FIELDS = ("treatment", "outcome")
+
+
+def make_target(A: Any, y: Any) -> np.ndarray:
+    """Pack treatments and outcomes for `GridSearchCV`, `Pipeline` and cross-validation.
+
+    Parameters
+    ----------
+    A : array-like of shape (n,), (n, T) or (n, T, k), or a list of n arrays
+    y : array-like of shape (n,) or (n, T), or a list of n arrays
+
+    Returns
+    -------
+    target : structured ndarray of shape (n,)
+        With the fields ``"treatment"`` and ``"outcome"``.
+
+    Examples
+    --------
+    >>> make_target([[0, 1], [1, 1]], [2.5, 4.0])["outcome"]
+    array([2.5, 4. ])
+    """
+    parts = [
+        ragged.unflatten(*flatten(data, name)) if is_sequence_list(data) else as_floats(data, name)
+        for data, name in ((A, "A"), (y, "y"))
+    ]
+    if parts[0].shape[:1] != parts[1].shape[:1] or parts[0].ndim == 0:
+        raise ValueError(
+            f"A and y need the same number of patients, got shapes {parts[0].shape} and "
+            f"{parts[1].shape}."
+        )
+    fields = list(zip(_FIELDS, parts, strict=True))
+    target = np.empty(len(parts[0]), [(name, part.dtype, part.shape[1:]) for name, part in fields])
+    for name, part in fields:
+        target[name] = part
+    return target
+
+
+def is_packed(target: Any) -> bool:
+    """Tell whether `target` came from `make_target`."""
+    return isinstance(target, np.ndarray) and target.dtype.names == _FIELDS
+
+
+def unpack_target(A: Any, y: Any, *, required: bool = True) -> tuple[Any, Any]:
+    """Return (A, y), whether they were passed apart or packed in either place."""
+    for packed, other in ((A, y), (y, A)):
+        if is_packed(packed):
+            if other is not None:
+                raise ValueError("A packed target already holds A and y: pass it alone.")
+            return packed["treatment"], packed["outcome"]
+    if required and (A is None or y is None):
+        raise ValueError(
+            "This requires y to be passed, but the target y is None: both treatments and outcomes "
+            "are needed. Write fit(X, A, y), or, for GridSearchCV, Pipeline and cross-validation, "
+            "fit(X, make_target(A, y)), with `from sktemporal_causal import make_target`."
+        )
+    return A, y

@@ -1,0 +1,1 @@
+"""Simulated cohorts with known effects, and loaders of real ones."""

@@ -1,0 +1,1 @@
+"""Regressions, propensities and cross-fitting, shared by estimators, scorers and diagnostics."""
