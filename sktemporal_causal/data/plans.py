@@ -99,11 +99,17 @@ class Plan:
         _, first, group = np.unique(self.values, axis=0, return_index=True, return_inverse=True)
         return [(np.flatnonzero(group == g), self.take(first[[g]])) for g in range(len(first))]
 
-    def tail_key(self, step: int) -> Any:
-        """Return a hashable that is equal for shared plans that agree from `step` on."""
+    def describe(self) -> str:
+        """Say in words what the plan gives."""
         if self.values is None:
-            return (step, self.end, self.rule)
-        return (step, self.end, self.values[0, step - self.start :].astype(bool).tobytes())
+            return f"the rule {getattr(self.rule, '__name__', self.name)}"
+        if len(self.values) > 1:
+            return "each patient's own plan"
+        if np.ptp(self.values) > 0:
+            return f"the plan {self.values[0].squeeze().astype(int).tolist()}"
+        if self.start == self.end:
+            return "treating" if self.values.all() else "not treating"
+        return "always treating" if self.values.all() else "never treating"
 
     def at(self, step: int, n: int, history: Callable[[], Panel]) -> np.ndarray:
         """Return what n patients are given at `step`, shape (n, k).

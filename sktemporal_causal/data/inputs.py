@@ -1,0 +1,125 @@
+"""Line up X, A and y by patient and step, and tell real steps from padding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from . import ragged
+from .arrays import as_floats, flatten, is_sequence_list
+from .limits import MAX_TREATMENTS
+from .panel import Panel
+
+
+def as_panel(X: Any) -> Panel:
+    """Return any accepted form of X as a Panel. An array keeps all its steps, blank or not."""
+    return X if isinstance(X, Panel) else Panel(X)
+
+
+def may_be_padded(X: Any, panel: Panel) -> bool:
+    """Tell whether X came in a form that has no way but padding to show unequal lengths."""
+    return not isinstance(X, Panel) and panel.shape[1] > 1 and np.ptp(panel.lengths) == 0
+
+
+def measured_rows(panel: Panel) -> np.ndarray:
+    """Flag the rows that hold at least one value, shape (rows,)."""
+    parts = ragged.row_chunks(panel.values)
+    return np.concatenate([~np.isnan(panel.values[part]).all(axis=1) for part in parts])
+
+
+def refuse_zero_padding(panel: Panel) -> None:
+    """Raise if sequences end in rows of zeros that cannot be measurements."""
+    parts = list(ragged.row_chunks(panel.values))
+    nonzero = np.concatenate([(panel.values[part] != 0).any(axis=1) for part in parts])
+    trailing = panel.steps >= ragged.length_through_last(nonzero, panel.lengths)[panel.patients]
+    if not trailing.any() or (~nonzero & ~trailing).any():
+        return
+    sample = pd.DataFrame(panel.values[parts[0]][nonzero[parts[0]]])
+    if (sample.nunique() > 2).any():
+        raise ValueError(
+            f"X is all zeros from {panel.describe_row(int(trailing.argmax()))} on, which looks "
+            "like padding. Pad X and A with NaN, or pass a list with one array a patient. "
+            "If the zeros are real, pass Panel(X)."
+        )
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Treatments or outcomes as the user gave them.
+
+    Attributes
+    ----------
+    rows : ndarray of shape (n, ...) or, with `lengths`, (sum of lengths, ...)
+    lengths : ndarray of shape (n,), or None for one value a patient
+    listed : bool
+        Whether each patient's sequence came with a length of its own.
+    """
+
+    rows: np.ndarray
+    lengths: np.ndarray | None
+    listed: bool = False
+
+    def on_rows(self, lengths: np.ndarray) -> np.ndarray:
+        """Lay the values on sequences of `lengths`; a single value goes to the last step."""
+        given = self.lengths
+        if given is not None:
+            return ragged.resize(self.rows, given, lengths)
+        rows = np.full((lengths.sum(), *self.rows.shape[1:]), np.nan)
+        rows[np.cumsum(lengths) - 1] = self.rows
+        return rows
+
+    def locate(self, row: int, panel: Panel) -> str:
+        """Name the patient and step of one of `rows`."""
+        if self.lengths is None:
+            return f"patient {panel.ids[row]}"
+        return panel.replace(lengths=self.lengths).describe_row(row)
+
+
+def _read(data: Any, name: str, panel: Panel) -> Recorded:
+    listed = is_sequence_list(data)
+    array = data if listed else as_floats(data, name)
+    if not listed and array.ndim == 0:
+        raise ValueError(f"{name} must have a value for each patient, but is a single number.")
+    if len(array) != len(panel):
+        raise ValueError(f"{name} has {len(array)} patients but X has {len(panel)}.")
+    if not listed and array.ndim == 1:
+        return Recorded(array.astype(float), None)
+    if not listed and array.shape[1] == 0:
+        return Recorded(np.empty((0, *array.shape[2:])), np.zeros(len(panel), dtype=int))
+    rows, lengths = flatten(array, name)
+    return Recorded(rows.astype(float, copy=False), lengths, listed)
+
+
+def read_treatments(A: Any, panel: Panel) -> Recorded:
+    """Read A into rows of shape (..., k) that hold only 0, 1 and NaN."""
+    given = _read(A, "A", panel)
+    rows, lengths = given.rows, given.lengths
+    if panel.shape[1] == 1 and lengths is not None and rows.ndim == 1 and np.ptp(lengths) == 0:
+        rows, lengths = rows.reshape(len(panel), -1), None
+    rows = rows[:, None] if rows.ndim == 1 else rows
+    if rows.ndim > 2 or not 1 <= rows.shape[1] <= MAX_TREATMENTS:
+        raise ValueError(
+            f"A must have shape (n,), (n, steps) or (n, steps, k) with k at most "
+            f"{MAX_TREATMENTS}, but each step has shape {rows.shape[1:]}."
+        )
+    given = Recorded(rows, lengths, given.listed)
+    for row, column in np.argwhere((rows != 0) & (rows != 1) & ~np.isnan(rows))[:1]:
+        raise ValueError(
+            f"A must be binary (0 or 1), but is {rows[row, column]:g} for "
+            f"{given.locate(row, panel)}. Doses and unordered levels are not supported: choose a "
+            "threshold yourself, or give each drug a binary column of its own, (n, steps, k)."
+        )
+    return given
+
+
+def read_outcomes(y: Any, panel: Panel) -> Recorded:
+    """Read y into rows of shape (...,) that are finite or NaN."""
+    given = _read(y, "y", panel)
+    if given.rows.ndim > 1:
+        raise ValueError("y must be one outcome, of shape (n,) or (n, steps).")
+    for row in np.flatnonzero(np.isinf(given.rows))[:1]:
+        raise ValueError(
+            f"y is infinite for {given.locate(row, panel)}. Use NaN for what was not observed."
+        )
+    return given

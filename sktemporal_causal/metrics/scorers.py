@@ -1,0 +1,143 @@
+"""Scorers for scikit-learn's model selection. Each works on bare estimators and on pipelines."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import joblib
+import numpy as np
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from ..data.target import make_target, unpack_target
+from ..nuisance.support import ThinSupportWarning
+from ..questions import NotFollowedWarning
+from ..randomness import seeded_clone
+from .errors import outcome_rmse, read_sample_weight
+from .influence import if_pehe
+
+
+def final_step(estimator: Any, X: Any) -> tuple[Any, Any]:
+    """Return the estimator at the end of any pipelines or searches, and X as it arrives there."""
+    check_is_fitted(estimator)
+    if hasattr(estimator, "best_estimator_"):
+        return final_step(estimator.best_estimator_, X)
+    if not isinstance(estimator, Pipeline):
+        return estimator, X
+    return final_step(estimator[-1], estimator[:-1].transform(X) if len(estimator) > 1 else X)
+
+
+@dataclass(frozen=True)
+class IFPEHEScorer:
+    """Minus the IF-PEHE of an estimator's effects. `make_if_pehe_scorer` has the parameters."""
+
+    T0: Any
+    T1: Any
+    start: int | str | None
+    horizon: int | None
+    deconfounder: Any
+    random_state: Any
+    _biases: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+
+    def __call__(
+        self, estimator: Any, X: Any, A: Any = None, y: Any = None, *, sample_weight: Any = None
+    ) -> float:
+        """Score a fitted estimator on X and either a packed target or A and y."""
+        A, y = unpack_target(A, y)
+        apparent, question = self.apparent_effect(estimator, X, A, y)
+        return -if_pehe(
+            apparent,
+            X,
+            A,
+            y,
+            **question,
+            random_state=self.random_state,
+            sample_weight=sample_weight,
+        )
+
+    def apparent_effect(
+        self, estimator: Any, X: Any, A: Any, y: Any
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Return the estimator's effect plus hidden bias, shape (n,), and the question asked."""
+        model, seen = final_step(estimator, X)
+        question = {
+            "T0": self.T0,
+            "T1": self.T1,
+            "start": model.start_ if self.start is None else self.start,
+            "horizon": model.horizon if self.horizon is None else self.horizon,
+        }
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NotFollowedWarning)
+            warnings.simplefilter("ignore", ThinSupportWarning)
+            effect = model.effect(seen, A=A, y=y, **question)
+            # Adding a bias to the candidate is the same as taking it from both p and G.
+            if self.deconfounder is not None:
+                effect = effect + self._reference_bias(X, A, y, question)
+            elif hasattr(model, "hidden_bias"):
+                effect = effect + model.hidden_bias(seen, A=A, y=y, **question)
+        return effect, question
+
+    def _reference_bias(self, X: Any, A: Any, y: Any, question: dict[str, Any]) -> np.ndarray:
+        key = joblib.hash((X, A, y, question["start"], question["horizon"]))
+        if key not in self._biases:
+            reference = seeded_clone(self.deconfounder, self.random_state).fit(X, make_target(A, y))
+            model, seen = final_step(reference, X)
+            self._biases[key] = model.hidden_bias(seen, A=A, y=y, **question)
+        return self._biases[key]
+
+
+def make_if_pehe_scorer(
+    *,
+    T0: Any = 0,
+    T1: Any = 1,
+    start: int | str | None = None,
+    horizon: int | None = None,
+    deconfounder: Any = None,
+    random_state: Any = 0,
+) -> IFPEHEScorer:
+    """Make a scorer that returns minus `if_pehe`, so that higher is better.
+
+    IF-PEHE compares effects with what adjusting for the chart finds, which hidden confounding
+    distorts. So a candidate that reports a ``hidden_bias`` is scored on ``effect + hidden_bias``,
+    which neither rewards nor punishes its correction.
+
+    Parameters
+    ----------
+    T0, T1 : scalar, array-like of shape (steps,) or callable
+        The plans.
+    start, horizon : optional
+        By default each candidate's own.
+    deconfounder : estimator with ``hidden_bias``, optional
+        Fitted once on each set of scored patients. Its bias then stands for all candidates
+        alike, so the scorer rewards those that correct as it does.
+    random_state : int
+        Decides the cross-fitting folds.
+
+    Returns
+    -------
+    scorer : callable
+        ``scorer(estimator, X, make_target(A, y))`` or ``scorer(estimator, X, A, y)``.
+    """
+    return IFPEHEScorer(T0, T1, start, horizon, deconfounder, random_state)
+
+
+if_pehe_scorer = make_if_pehe_scorer()
+
+
+def outcome_rmse_scorer(
+    estimator: Any, X: Any, A: Any = None, y: Any = None, *, sample_weight: Any = None
+) -> float:
+    """Return minus the RMSE of ``predict_outcome``. A good score says little about effects."""
+    A, y = unpack_target(A, y)
+    model, seen = final_step(estimator, X)
+    return -outcome_rmse(y, model.predict_outcome(seen, A, y), sample_weight=sample_weight)
+
+
+def log_likelihood_scorer(
+    estimator: Any, X: Any, A: Any = None, y: Any = None, *, sample_weight: Any = None
+) -> float:
+    """Return the mean over patients of a generative estimator's ``log_likelihood``."""
+    A, y = unpack_target(A, y)
+    model, seen = final_step(estimator, X)
+    values = model.log_likelihood(seen, A, y)
+    return float(np.average(values, weights=read_sample_weight(sample_weight, len(values))))

@@ -1,0 +1,178 @@
+"""The one skorch network through which every neural estimator is trained."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from skorch import NeuralNet
+from skorch.callbacks import Callback
+from skorch.helper import predefined_split
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from .batching import Batch, BatchIterator, Sequences
+
+# The numeric parameters that `train` reads from an estimator, for its `_ranges`.
+TRAINING_RANGES: dict[str, tuple[type, float]] = {
+    "max_epochs": (Integral, 0),
+    "patience": (Integral, 1),
+    "batch_size": (Integral, 1),
+    "lr": (Real, 0),
+}
+VALIDATION_SHARE = 0.15
+_MAX_GRADIENT_NORM = 20.0
+
+
+class DivergenceError(FloatingPointError):
+    """Training gave a loss that is not finite."""
+
+
+class _Finished(Exception):
+    """Ends training early. skorch's own signal for that is the one that Ctrl-C sends."""
+
+
+class KeepBest(Callback):
+    """Stop when the held-out loss no longer falls, and restore the best weights.
+
+    The untrained weights count as epoch 0. An epoch is better only by more than `min_gain`.
+    """
+
+    def __init__(self, patience: int, min_gain: float, verbose: bool) -> None:
+        self.patience, self.min_gain, self.verbose = patience, min_gain, verbose
+
+    def on_train_begin(self, net: "SequenceNet", **_: Any) -> None:
+        self.best_loss_, self.weights_ = math.inf, None
+        self.bar_ = tqdm(total=net.max_epochs, unit="epoch", disable=not self.verbose, leave=False)
+
+    def on_epoch_begin(self, net: "SequenceNet", dataset_valid: Any = None, **_: Any) -> None:
+        if self.weights_ is None:
+            batches = net.get_iterator(dataset_valid)
+            total = sum(float(net.validation_step(b)["loss"]) * len(b[1]) for b in batches)
+            self._remember(net, total / len(dataset_valid), 0)
+
+    def on_epoch_end(self, net: "SequenceNet", **_: Any) -> None:
+        epoch, loss = len(net.history), net.history[-1, "valid_loss"]
+        if not math.isfinite(loss + net.history[-1, "train_loss"]):
+            raise DivergenceError(
+                f"Training diverged in epoch {epoch}: the loss is not finite. Lower lr, now {net.lr:g}."
+            )
+        self.bar_.set_postfix(held_out_loss=f"{loss:.4g}", refresh=False)
+        self.bar_.update()
+        if loss < self.best_loss_ - self.min_gain:
+            self._remember(net, loss, epoch)
+        elif epoch - net.best_epoch_ >= self.patience:
+            raise _Finished
+
+    def on_train_end(self, net: "SequenceNet", **_: Any) -> None:
+        self.bar_.close()
+        if self.weights_ is not None:
+            net.module_.load_state_dict(self.weights_)
+        del self.bar_, self.weights_
+
+    def _remember(self, net: "SequenceNet", loss: float, epoch: int) -> None:
+        self.best_loss_, net.best_epoch_ = loss, epoch
+        self.weights_ = copy.deepcopy(net.module_.state_dict())  # type: ignore[assignment]
+
+
+class SequenceNet(NeuralNet):
+    """Trains a module whose ``forward(batch)`` returns each patient's loss, shape (batch,).
+
+    Attributes
+    ----------
+    best_epoch_ : int
+        The epoch whose weights the module holds; 0 if none improved on the start.
+    """
+
+    best_epoch_: int
+
+    def infer(self, x: Batch, **_: Any) -> Tensor:
+        return self.module_({name: values.to(self.device) for name, values in x.items()})
+
+    def get_loss(self, y_pred: Tensor, *_: Any, **__: Any) -> Tensor:
+        return y_pred.mean()
+
+    def train_step_single(self, batch: Any, **fit_params: Any) -> dict[str, Tensor]:
+        step = super().train_step_single(batch, **fit_params)
+        nn.utils.clip_grad_norm_(self.module_.parameters(), _MAX_GRADIENT_NORM, foreach=True)
+        return step
+
+    def partial_fit(self, X: Sequences, y: None = None, *_: Any, **__: Any) -> "SequenceNet":
+        # The base class swallows Ctrl-C here, and would return a half-trained network.
+        self.notify("on_train_begin", X=X, y=y)
+        try:
+            self.fit_loop(X, y)
+        except _Finished:
+            pass
+        finally:
+            self.notify("on_train_end", X=X, y=y)
+        return self
+
+
+def check_device(device: Any) -> torch.device:
+    """Return the device that `device` names, if this machine has it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ValueError(f"device={device!r} cannot be used here: {error}") from error
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch and enable gradients inside the block, and restore the caller's state after."""
+    devices = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        for gpu in devices:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
+
+
+def train(
+    build: Callable[[], nn.Module], data: Sequences, settings: Any, seed: int, min_gain: float = 0.0
+) -> SequenceNet:
+    """Train a module with early stopping, and return the net with the module on the CPU.
+
+    Parameters
+    ----------
+    build : callable
+        Returns the untrained module.
+    data : Sequences
+        In random order: its last patients are held out.
+    settings : estimator
+        With ``max_epochs``, ``patience``, ``batch_size``, ``lr``, ``device`` and ``verbose``.
+    seed : int
+    min_gain : float
+        The fall in held-out loss a patient that counts as an improvement.
+    """
+    device = check_device(settings.device)
+    cut = len(data) - max(round(VALIDATION_SHARE * len(data)), 1)
+    with seeded(seed, device):
+        net = SequenceNet(
+            build().float(),
+            criterion=nn.Identity,
+            optimizer=torch.optim.Adam,
+            optimizer__fused=True,
+            lr=settings.lr,
+            max_epochs=settings.max_epochs,
+            batch_size=settings.batch_size,
+            iterator_train=BatchIterator,
+            iterator_train__seed=seed,
+            iterator_valid=BatchIterator,
+            iterator_valid__batch_size=2 * settings.batch_size,
+            train_split=predefined_split(data.subset(slice(cut, None))),
+            callbacks=[KeepBest(settings.patience, min_gain, settings.verbose)],
+            device=device,
+            verbose=0,
+        )
+        net.best_epoch_ = 0
+        net.fit(data.subset(slice(cut)))
+    # Nothing that stays may hold patient data or tensors on a GPU.
+    net.train_split, net.device = None, "cpu"
+    net.optimizer_.state.clear()
+    net.module_.zero_grad()
+    net.module_.to("cpu").eval()
+    return net

@@ -1,0 +1,91 @@
+"""One way to fit the default regression or any scikit-learn model to a history."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.dummy import DummyRegressor
+from sklearn.pipeline import Pipeline
+
+from ..randomness import seeded_clone
+from .adaptive import AdaptiveRegression
+from .features import Design
+
+
+class Regression(Protocol):
+    """A fitted conditional mean."""
+
+    def predict(self, design: Design, treatments: np.ndarray) -> np.ndarray:
+        """Return the mean for histories (m, p) and treatments (m, k); k may be 0."""
+
+
+@dataclass(frozen=True)
+class Learner:
+    """A recipe for conditional means.
+
+    Attributes
+    ----------
+    model : scikit-learn estimator or None
+        None stands for `AdaptiveRegression`. A classifier gives its probability of 1.
+    seed : int
+        Given to every ``random_state`` of the model that is None.
+    """
+
+    model: Any = None
+    seed: int = 0
+
+    def fit(
+        self,
+        design: Design,
+        treatments: np.ndarray,
+        y: np.ndarray,
+        *,
+        probability: bool = False,
+        weight: np.ndarray | None = None,
+    ) -> Regression:
+        """Fit y (m,) on histories (m, p) and treatments (m, k).
+
+        With `probability`, the predictions lie between 0 and 1.
+        """
+        if self.model is None:
+            return AdaptiveRegression(design, treatments, y, weight, probability)
+        model = seeded_clone(self.model, self.seed) if np.ptp(y) > 0 else DummyRegressor()
+        return StockRegression(model, design, treatments, y, weight, probability)
+
+
+class StockRegression:
+    """A scikit-learn model on the history, the treatments, and their products with modifiers."""
+
+    def __init__(
+        self,
+        model: Any,
+        design: Design,
+        treatments: np.ndarray,
+        y: np.ndarray,
+        weight: np.ndarray | None,
+        probability: bool,
+    ) -> None:
+        # Early steps repeat the same chart as their first, their mean and their lags.
+        probe = np.cos(np.arange(len(design))) @ design.values
+        distinct = np.sort(np.unique(probe.round(7), return_index=True)[1])
+        varying = distinct[np.ptp(design.values, axis=0)[distinct] > 1e-9]
+        self._columns = varying if len(varying) else distinct[:1]
+        self._modifiers = varying[design.modifiers[varying]]
+        self._rates, self._probability = treatments.mean(axis=0), probability
+        prefix = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
+        weights = {} if weight is None else {f"{prefix}sample_weight": weight}
+        self.model = model.fit(self._expand(design, treatments), y, **weights)
+
+    def _expand(self, design: Design, treatments: np.ndarray) -> np.ndarray:
+        modifiers = design.values[:, self._modifiers]
+        products = [modifiers * a[:, None] for a in (treatments - self._rates).T]
+        return np.hstack([design.values[:, self._columns], treatments, *products])
+
+    def predict(self, design: Design, treatments: np.ndarray) -> np.ndarray:
+        """Return the mean outcome of each row, shape (m,)."""
+        X = self._expand(design, treatments)
+        if is_classifier(self.model):
+            return self.model.predict_proba(X)[:, 1]
+        mean = np.ravel(self.model.predict(X))
+        return np.clip(mean, 0, 1) if self._probability else mean

@@ -1,0 +1,219 @@
+"""Linear and logistic regression whose terms and shrinkage are chosen by evidence."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import linalg
+from scipy.special import expit, log_expit, logit
+
+from .evidence import Posterior, Prior
+
+# Iterated regressions meet targets without noise; this floor keeps their algebra well posed.
+_LEAST_NOISE = 1e-4
+_KEPT_VARIANCE = 4.0
+
+
+@dataclass(frozen=True)
+class LinearFit:
+    """A fitted linear or logistic model.
+
+    Attributes
+    ----------
+    active : ndarray of shape (q,)
+        The columns in the model.
+    coef, variance, centre : ndarray of shape (q,)
+        Their coefficients, prior variances and training means.
+    level : float
+        The linear predictor at `centre`.
+    noise : float
+        The residual variance; 1 for a logistic model.
+    evidence : float
+        The log marginal likelihood, less the price of each choice.
+    """
+
+    active: np.ndarray
+    coef: np.ndarray
+    variance: np.ndarray
+    centre: np.ndarray
+    level: float
+    noise: float
+    evidence: float
+    logistic: bool
+
+    @property
+    def intercept(self) -> float:
+        """The linear predictor where all columns are 0."""
+        return float(self.level - self.centre @ self.coef)
+
+    def dense_coef(self, width: int) -> np.ndarray:
+        """Return the coefficients of all `width` columns."""
+        coef = np.zeros(width)
+        coef[self.active] = self.coef
+        return coef
+
+    def index(self, X: np.ndarray) -> np.ndarray:
+        """Return the linear predictor for X of shape (m, p)."""
+        return X[:, self.active] @ self.coef + self.intercept
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        """Return the mean outcome for X of shape (m, p)."""
+        return expit(self.index(X)) if self.logistic else self.index(X)
+
+    def refit(
+        self, columns: np.ndarray, y: np.ndarray, weight: np.ndarray, steps: int = 1
+    ) -> "LinearFit":
+        """Take Newton steps on new values (m, q) of the active columns, under the same prior."""
+        X = np.column_stack([columns - self.centre, np.ones(len(y))])
+        coef, precision = np.append(self.coef, self.level), np.append(1 / self.variance, 1e-9)
+
+        def loss(coef: np.ndarray) -> float:
+            misfit = weight @ _deviance(X @ coef, y, self.logistic)
+            return misfit / self.noise + precision @ coef**2 / 2
+
+        for _ in range(steps):
+            mean = expit(X @ coef) if self.logistic else X @ coef
+            curvature = weight * (mean * (1 - mean) if self.logistic else 1 / self.noise)
+            slope = X.T @ (weight * (y - mean)) / self.noise - precision * coef
+            scaled = X * np.sqrt(curvature)[:, None]
+            step = np.linalg.solve(scaled.T @ scaled + np.diag(precision), slope)
+            before = loss(coef)
+            while loss(coef + step) > before + 1e-6:
+                step /= 2
+            coef = coef + step
+            if step @ slope < 0.1:
+                break
+        return replace(self, coef=coef[:-1], level=float(coef[-1]))
+
+
+def fit_linear(
+    X: np.ndarray,
+    y: np.ndarray,
+    blocks: np.ndarray,
+    *,
+    kept: np.ndarray | None = None,
+    weight: np.ndarray | None = None,
+    logistic: bool = False,
+) -> LinearFit:
+    """Fit y on X, keeping the columns and blocks of columns that the evidence asks for.
+
+    Parameters
+    ----------
+    X : ndarray of shape (m, p)
+    y : ndarray of shape (m,)
+        With a mean between 0 and 1 if `logistic`.
+    blocks : ndarray of shape (p,)
+        Columns with the same number may be shrunk together.
+    kept : ndarray of shape (p,), optional
+        Flags columns that stay in the model, nearly unshrunk, whatever the evidence.
+    weight : ndarray of shape (m,), optional
+    logistic : bool
+    """
+    weight = np.ones(len(y)) if weight is None else weight / weight.mean()
+    level = float(weight @ y / len(y))
+    spread = float(weight @ (y - level) ** 2 / len(y))
+    if spread <= (1e-12 * level) ** 2:
+        return LinearFit(np.empty(0, dtype=int), *np.empty((3, 0)), level, 1.0, 0.0, False)
+    moments = Moments(X, weight)
+    kept = np.zeros(X.shape[1], dtype=bool) if kept is None else kept
+    fixed = _KEPT_VARIANCE * (1.0 if logistic else spread) * kept[moments.varying]
+    prior = Prior(blocks[moments.varying], fixed)
+    if logistic and 0 < level < 1:
+        return _fit_logistic(X, y, weight, moments, prior, level)
+    return fit_from_moments(moments, moments.cross(y - level), level, spread, prior)
+
+
+class Moments:
+    """The weighted correlation sums of the columns of X that vary."""
+
+    def __init__(self, X: np.ndarray, weight: np.ndarray, scale: np.ndarray | None = None) -> None:
+        self.size, self._root = len(X), np.sqrt(weight)
+        self.centre = weight @ X / weight.sum()
+        self._centred = X - self.centre
+        if np.ptp(weight) > 0 or weight[0] != 1:
+            self._centred *= self._root[:, None]
+        gram = self._centred.T @ self._centred
+        if scale is None:
+            scale = np.sqrt(gram.diagonal() / len(X))
+            scale = np.where(scale > 1e-9 * (np.abs(self.centre) + 1e-3), scale, 0.0)
+        self.scale, self.varying = scale, np.flatnonzero(scale > 0)
+        used = scale[self.varying]
+        self.gram = gram[np.ix_(self.varying, self.varying)] / used / used[:, None]
+
+    def cross(self, y: np.ndarray) -> np.ndarray:
+        """Return the weighted sums of each varying, standardised column times y."""
+        return ((y * self._root) @ self._centred)[self.varying] / self.scale[self.varying]
+
+    def to_fit(
+        self, prior: Prior, found: Posterior, level: float, noise: float, logistic: bool
+    ) -> LinearFit:
+        """Express a posterior over standardised columns in the units of X."""
+        active = self.varying[found.active]
+        scale = self.scale[active]
+        variance = prior.variance[found.active] / scale**2
+        coef, centre = found.mean / scale, self.centre[active]
+        return LinearFit(active, coef, variance, centre, level, noise, found.evidence, logistic)
+
+
+def fit_from_moments(
+    moments: Moments, cross: np.ndarray, level: float, spread: float, prior: Prior
+) -> LinearFit:
+    """Fit a linear model to a target with the given cross sums, mean and variance."""
+    gram, m = moments.gram, moments.size
+    noise = spread
+    for _ in range(6):
+        if len(cross):
+            prior.improve(gram / noise, cross / noise, sweeps=2)
+        found = prior.posterior(gram / noise, cross / noise)
+        block = gram[np.ix_(found.active, found.active)]
+        squares = (
+            m * spread - 2 * found.mean @ cross[found.active] + found.mean @ block @ found.mean
+        )
+        used = (found.covariance * block).sum() / noise
+        before, noise = noise, max(squares / max(m - 1 - used, 1), _LEAST_NOISE * spread)
+        if noise > 0.85 * before:
+            break
+    found = prior.posterior(gram / noise, cross / noise)
+    found.evidence -= m * (spread / noise + np.log(noise)) / 2
+    return moments.to_fit(prior, found, level, noise, logistic=False)
+
+
+def _fit_logistic(
+    X: np.ndarray, y: np.ndarray, weight: np.ndarray, moments: Moments, prior: Prior, rate: float
+) -> LinearFit:
+    """Alternate between choosing terms under the Laplace approximation and fitting them."""
+    scale = moments.scale
+    index, mean = np.full(len(y), logit(rate)), np.full(len(y), rate)
+    # Targets other than 0 and 1 do not vary as coin flips do, so their dispersion is estimated.
+    fractional = bool(((y != 0) & (y != 1)).any())
+    for sweep in range(3):
+        slope = np.maximum(mean * (1 - mean), 1e-6)
+        noise = 1.0
+        if fractional:
+            noise = max(float(weight @ (y - mean) ** 2 / (weight @ slope)), 10 * _LEAST_NOISE)
+        if sweep:
+            moments = Moments(X, weight * slope, scale)
+            gram, cross = moments.gram, moments.cross(index + (y - mean) / slope)
+        else:
+            gram, cross = moments.gram * slope[0], moments.cross(y - mean)
+        before = prior.variance > 0
+        if len(cross):
+            prior.improve(gram / noise, cross / noise)
+        found = prior.posterior(gram / noise, cross / noise)
+        fit = moments.to_fit(
+            prior, found, float(np.average(index, weights=weight * slope)), noise, True
+        )
+        fit = fit.refit(X[:, fit.active], y, weight, steps=25)
+        index = fit.index(X)
+        mean = expit(index)
+        if np.array_equal(before, prior.variance > 0):
+            break
+    scaled = (X[:, fit.active] - fit.centre) * np.sqrt(weight * mean * (1 - mean))[:, None]
+    scaled *= np.sqrt(fit.variance / noise)
+    volume = np.log(np.diag(linalg.cholesky(scaled.T @ scaled + np.eye(len(fit.active))))).sum()
+    misfit = weight @ _deviance(index, y, True) / noise + (fit.coef**2 / fit.variance).sum() / 2
+    return replace(fit, evidence=float(-misfit - volume - prior.paid))
+
+
+def _deviance(index: np.ndarray, y: np.ndarray, logistic: bool) -> np.ndarray:
+    """Return each row's negative log-likelihood, up to a constant and the noise variance."""
+    return (1 - y) * index - log_expit(index) if logistic else (y - index) ** 2 / 2
