@@ -1,0 +1,1 @@
+"""Long statistical and speed runs. Each is one command: `python -m benchmarks.NAME`."""
