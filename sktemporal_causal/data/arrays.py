@@ -31,7 +31,7 @@ def as_floats(data: Any, name: str) -> np.ndarray:
             f"{name} is sparse. Pass a dense array, with NaN for what was not measured."
         )
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(float).filled(np.nan)
+        data = np.ma.filled(data.astype(float), np.nan)
     array = np.asarray(data)
     if array.dtype in (np.float32, np.float64):
         return array

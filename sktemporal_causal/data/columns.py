@@ -44,6 +44,22 @@ def read_columns(table: Any) -> tuple[np.ndarray, tuple[str, ...], dict[str, tup
     return values, tuple(column.name for column in columns), levels_of(columns)
 
 
+def write_columns(
+    values: np.ndarray, names: tuple[str, ...], categories: dict[str, tuple[str, ...]]
+) -> dict[str, Any]:
+    """Undo `read_columns`: return each column by name, with text as a pandas Categorical."""
+    columns: dict[str, Any] = dict(zip(names, values.T, strict=True))
+    for name in categories.keys() & columns.keys():
+        codes = np.nan_to_num(columns[name], nan=-1).astype(int)
+        columns[name] = pd.Categorical.from_codes(codes, list(categories[name]))
+    return columns
+
+
+def recode(codes: np.ndarray, values: list[float]) -> np.ndarray:
+    """Replace each category code by its entry in `values`. NaN stays NaN."""
+    return spread(np.array(values, dtype=float), np.nan_to_num(codes, nan=-1).astype(int))
+
+
 def levels_of(columns: list[Column]) -> dict[str, tuple[str, ...]]:
     """Return the levels of those columns that are text."""
     return {column.name: column.levels for column in columns if column.levels}

@@ -142,6 +142,7 @@ def from_long(
         treatments=given if drugs else None,
         outcomes=readings[:, 0] if per_step else None,
         stamps=np.array(steps.stamps),
+        time_zone=clock.zone,
         ids=ids,
         feature_names=[column.name for column in varying],
         static_names=[column.name for column in fixed],
@@ -150,7 +151,7 @@ def from_long(
         outcome_name=results[0].name if results else "outcome",
         id_name=id_name,
         time_name=time_name,
-    ).replace(time_zone=clock.zone)
+    )
     A = _treatments_for_fit(given, lengths, one_decision) if drugs else None
     return X, A, ragged.unflatten(readings[:, 0].copy(), lengths) if per_step else y
 

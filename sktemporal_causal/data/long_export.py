@@ -7,6 +7,7 @@ import pandas as pd
 
 from . import ragged
 from .arrays import as_floats, flatten, is_sequence_list
+from .columns import write_columns
 from .dates import in_zone
 from .panel import Panel
 from .target import unpack_target
@@ -43,7 +44,7 @@ def to_long(X: Any, A: Any = None, y: Any = None) -> pd.DataFrame:
         (panel.feature_names, panel.values),
         (panel.static_names, panel.static[patients]),
     ):
-        columns += [(name, _labelled(values[:, j], name, panel)) for j, name in enumerate(names)]
+        columns += write_columns(values, names, panel.categories).items()
     treatments = panel.treatments if A is None else _by_row(A, panel, "A")
     if treatments is not None:
         treatments = treatments.reshape(len(patients), -1)
@@ -62,15 +63,8 @@ def to_long(X: Any, A: Any = None, y: Any = None) -> pd.DataFrame:
 
 def _time_column(panel: Panel) -> Any:
     if panel.stamps is not None:
-        return in_zone(panel.stamps, getattr(panel, "time_zone", None))
+        return in_zone(panel.stamps, panel.time_zone)
     return panel.steps if panel.times is None else panel.times
-
-
-def _labelled(values: np.ndarray, name: str, panel: Panel) -> Any:
-    if name not in panel.categories:
-        return values
-    codes = np.nan_to_num(values, nan=-1).astype(int)
-    return pd.Categorical.from_codes(codes, list(panel.categories[name]))
 
 
 def _by_row(data: Any, panel: Panel, name: str) -> np.ndarray:

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .columns import FEW, Column, read_column
+from .columns import FEW, Column, read_column, recode
 from .long_visits import Visits
-from .text import spread
 
 _ANSWERS = {"no": 0.0, "n": 0.0, "yes": 1.0, "y": 1.0}
 
@@ -55,8 +54,7 @@ def read_outcome(series: pd.Series, name: str) -> Column:
             f"The outcome column {name!r} must hold numbers, but holds the labels "
             f"{list(column.levels[:10])}. Code an event as 1, and its absence as 0."
         )
-    answers = np.array([_ANSWERS[level] for level in column.levels])
-    return Column(name, spread(answers, np.nan_to_num(column.values, nan=-1).astype(int)))
+    return Column(name, recode(column.values, [_ANSWERS[level] for level in column.levels]))
 
 
 def final_outcome(

@@ -152,7 +152,7 @@ class Visits:
 
 
 def _sort(owners: np.ndarray, stamps: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
-    """Return the rows' order (None if they are in order) and the places in it of repeated visits."""
+    """Return the rows' order (None if they are in order) and where in it a visit repeats."""
     same = owners[1:] == owners[:-1]
     if owners[0] >= 0 and ((owners[1:] > owners[:-1]) | (same & (stamps[1:] >= stamps[:-1]))).all():
         return None, np.flatnonzero(same & (stamps[1:] == stamps[:-1])) + 1

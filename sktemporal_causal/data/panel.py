@@ -9,6 +9,7 @@ import pandas as pd
 from . import ragged
 from .arrays import as_floats, check_lengths, flatten, is_sequence_list, is_table
 from .columns import read_columns
+from .tables import concat_tables
 
 _BY_ROW = ("values", "times", "stamps", "treatments", "outcomes")
 _BY_PATIENT = ("static", "ids")
@@ -37,6 +38,8 @@ class Panel:
         They serve only as history.
     stamps : array-like of shape (rows,), optional
         Each step's time as the source table gave it, for the way back to a table.
+    time_zone : tzinfo or str, optional
+        The zone of that table's dates, which `stamps` then holds in UTC.
     ids : array-like of shape (n,), optional
         Patient identifiers; by default their positions.
     feature_names, static_names, treatment_names : sequence of str, optional
@@ -61,6 +64,7 @@ class Panel:
     static: np.ndarray
     times: np.ndarray | None
     stamps: np.ndarray | None
+    time_zone: Any
     treatments: np.ndarray | None
     outcomes: np.ndarray | None
     ids: np.ndarray
@@ -73,6 +77,9 @@ class Panel:
     id_name: str
     time_name: str
 
+    # np.log(panel) would return an array without the static columns, times and treatments.
+    __array_ufunc__ = None
+
     def __init__(
         self,
         X: Any,
@@ -83,6 +90,7 @@ class Panel:
         treatments: Any = None,
         outcomes: Any = None,
         stamps: Any = None,
+        time_zone: Any = None,
         ids: Any = None,
         feature_names: Sequence[str] | None = None,
         static_names: Sequence[str] | None = None,
@@ -117,6 +125,7 @@ class Panel:
             static=static,
             times=_per_row(times, lengths, "times"),
             stamps=None if stamps is None else np.asarray(stamps),
+            time_zone=time_zone,
             treatments=None if treatments is None else treatments.reshape(len(treatments), -1),
             outcomes=_per_row(outcomes, lengths, "outcomes"),
             ids=ids,
@@ -129,7 +138,7 @@ class Panel:
             id_name=id_name,
             time_name=time_name,
         )
-        self._check_values()
+        self.check_values()
 
     def _set(self, **fields: Any) -> None:
         for name, value in fields.items():
@@ -138,7 +147,8 @@ class Panel:
                 value.flags.writeable = False
             self.__dict__[name] = value
 
-    def _check_values(self) -> None:
+    def check_values(self) -> None:
+        """Refuse repeated column names, infinite values and times that do not rise."""
         columns = pd.Index(self.feature_names + self.static_names)
         if columns.has_duplicates:
             raise ValueError(f"X has two columns named {columns[columns.duplicated()][0]!r}.")
@@ -261,8 +271,7 @@ def _read_covariates(
     """Return X's rows, its steps a patient and its column names, and add its text to `levels`."""
     names = None
     if is_sequence_list(X) and is_table(next(iter(X))):
-        tables = [t if isinstance(t, pd.DataFrame) else t.to_pandas() for t in X]
-        X, lengths = pd.concat(tables), np.array([len(table) for table in tables])
+        X, lengths = concat_tables(X), np.array([len(table) for table in X])
     if is_table(X):
         has_names = all(isinstance(column, str) for column in X.columns)
         X, found_names, found = read_columns(X)

@@ -23,6 +23,22 @@ def split_columns(table: Any) -> list[tuple[str, pd.Series]]:
     return [(tidy_name(name), column) for name, column in columns]
 
 
+def concat_tables(tables: Sequence[Any]) -> pd.DataFrame:
+    """Lay tables with the same columns, in any order, end to end."""
+    frames = [
+        table if isinstance(table, pd.DataFrame) else pd.DataFrame(dict(split_columns(table)))
+        for table in tables
+    ]
+    for patient, frame in enumerate(frames):
+        if odd := set(frame.columns) ^ set(frames[0].columns):
+            raise ValueError(
+                f"X[{patient}] and X[0] differ in the columns {sorted(map(str, odd))}."
+            )
+    joined = pd.concat(frames, ignore_index=True)
+    # Categorical columns whose levels differ between the tables would become plain ones.
+    return joined.astype(dict.fromkeys(frames[0].select_dtypes("category"), "category"))
+
+
 def _from_polars(column: Any) -> pd.Series:
     """Convert through NumPy, because Polars' own to_pandas needs pyarrow."""
     import polars as pl

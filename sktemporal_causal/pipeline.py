@@ -1,0 +1,134 @@
+"""A scikit-learn Pipeline that takes treatments, and answers the questions of its last step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from sklearn import pipeline
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from .data import History, make_target
+from .metrics import if_pehe_scorer
+from .preprocessing import SequenceImputer, SequenceScaler
+
+__all__ = ["CausalPipeline", "make_pipeline"]
+
+
+def _passed_to_last_step(method: str) -> Any:
+    """Make the method that transforms X, and then calls the last step's `method`."""
+
+    def ask(self: "CausalPipeline", X: Any = None, *args: Any, **kwargs: Any) -> Any:
+        check_is_fitted(self)
+        if X is not None:
+            for transformer in self._transformers():
+                X = transformer.transform(X)
+        plans = {name: self._in_original_units(value) for name, value in kwargs.items()}
+        return getattr(self[-1], method)(X, *map(self._in_original_units, args), **plans)
+
+    ask.__name__, ask.__qualname__ = method, f"CausalPipeline.{method}"
+    ask.__doc__ = f"Transform X, and call the last step's ``{method}`` with the other arguments."
+    return available_if(lambda self: hasattr(self[-1], method))(ask)
+
+
+@dataclass(frozen=True)
+class _UnscaledRule:
+    """A rule that sees charts in the units of the user's X, although the estimator does not."""
+
+    rule: Callable[[History], Any]
+    scalers: tuple[SequenceScaler, ...]
+
+    def __call__(self, history: History) -> Any:
+        panel = history._panel
+        for scaler in reversed(self.scalers):
+            panel = scaler.unscale(panel)
+        return self.rule(History(panel))
+
+
+class CausalPipeline(pipeline.Pipeline):
+    """A `sklearn.pipeline.Pipeline` with ``fit(X, A, y)`` and the effect methods.
+
+    Only X is transformed. A treatment rule sees the columns in their original units; behind a
+    transformer other than `SequenceScaler` and `SequenceImputer`, rules are refused.
+
+    Parameters
+    ----------
+    steps : list of (name, estimator)
+    transform_input, memory, verbose
+        As in `sklearn.pipeline.Pipeline`.
+    """
+
+    def fit(self, X: Any, A: Any = None, y: Any = None, **params: Any) -> Self:
+        """Fit each step, on treatments and outcomes that are given apart or packed."""
+        return super().fit(X, _one_target(A, y), **params)
+
+    def score(
+        self, X: Any, A: Any = None, y: Any = None, sample_weight: Any = None, **params: Any
+    ) -> float:
+        """Return minus the IF-PEHE, or the score of a last step that estimates no effects."""
+        if not hasattr(self, "effect"):
+            return super().score(X, _one_target(A, y), sample_weight, **params)
+        # The yardstick comes from X as given, so that it is the same for any preprocessing.
+        return if_pehe_scorer(self, X, A, y, sample_weight=sample_weight, **params)
+
+    effect = _passed_to_last_step("effect")
+    effect_inference = _passed_to_last_step("effect_inference")
+    effect_interval = _passed_to_last_step("effect_interval")
+    ate = _passed_to_last_step("ate")
+    ate_inference = _passed_to_last_step("ate_inference")
+    ate_interval = _passed_to_last_step("ate_interval")
+    potential_outcome = _passed_to_last_step("potential_outcome")
+    potential_outcome_inference = _passed_to_last_step("potential_outcome_inference")
+    predict_outcome = _passed_to_last_step("predict_outcome")
+    hidden_bias = _passed_to_last_step("hidden_bias")
+    summary = _passed_to_last_step("summary")
+
+    @property
+    def start_(self) -> int | str:
+        """The last step's `start_`."""
+        return self[-1].start_
+
+    def _transformers(self) -> list[Any]:
+        return [step for _, step in self.steps[:-1] if step not in (None, "passthrough")]
+
+    def _in_original_units(self, plan: Any) -> Any:
+        if not callable(plan):
+            return plan
+        transformers = self._transformers()
+        for step in transformers:
+            if not isinstance(step, SequenceScaler | SequenceImputer):
+                raise ValueError(
+                    f"A rule cannot see the original columns behind {type(step).__name__}. Write "
+                    "it for the transformed ones, and ask the last step: "
+                    "pipeline[-1].effect(pipeline[:-1].transform(X), T1=rule)."
+                )
+        scalers = tuple(step for step in transformers if isinstance(step, SequenceScaler))
+        return _UnscaledRule(plan, scalers) if scalers else plan
+
+
+def _one_target(A: Any, y: Any) -> Any:
+    if A is None or y is None:
+        return y if A is None else A
+    return make_target(A, y)
+
+
+def make_pipeline(*steps: Any, memory: Any = None, verbose: bool = False) -> CausalPipeline:
+    """Chain transformers and an estimator, naming each step after its class in lower case.
+
+    Parameters
+    ----------
+    *steps : estimators
+    memory, verbose
+        As in `sklearn.pipeline.make_pipeline`.
+
+    Returns
+    -------
+    pipeline : CausalPipeline
+
+    Examples
+    --------
+    >>> from sktemporal_causal import GFormula
+    >>> list(make_pipeline(SequenceScaler(), GFormula()).named_steps)
+    ['sequencescaler', 'gformula']
+    """
+    return CausalPipeline(pipeline.make_pipeline(*steps).steps, memory=memory, verbose=verbose)
