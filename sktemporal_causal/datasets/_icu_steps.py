@@ -15,6 +15,7 @@ import pandas as pd
 from ..data import ragged
 
 HOUR = 60
+DAY = 24 * HOUR
 # Ventilator checks are charted every few hours. Entries this close belong to one episode.
 VENTILATION_GAP = 8 * HOUR
 
@@ -46,7 +47,7 @@ def episodes(entries: pd.DataFrame, gap: float) -> pd.DataFrame:
     """Join entries (stay, minute, on) into episodes (stay, start, end).
 
     An episode runs from an entry that is on, through those that follow within `gap` minutes of
-    each other, and ends at the last of them or at the first that is off.
+    each other, to the first that is off or else to the minute after the last.
     """
     entries = entries.sort_values(["stay", "minute", "on"], ascending=[True, True, False])
     continues = (
@@ -54,8 +55,9 @@ def episodes(entries: pd.DataFrame, gap: float) -> pd.DataFrame:
         & (entries["minute"].diff() <= gap)
         & entries["on"].shift(fill_value=False)
     )
+    entries = entries.assign(end=entries["minute"] + entries["on"])
     runs = entries.groupby((~continues).cumsum().to_numpy()).agg(
-        stay=("stay", "first"), start=("minute", "first"), end=("minute", "last"), on=("on", "max")
+        stay=("stay", "first"), start=("minute", "first"), end=("end", "last"), on=("on", "max")
     )
     return runs.loc[runs["on"], ["stay", "start", "end"]]
 
@@ -75,7 +77,7 @@ def on_steps(
     readings : DataFrame
         Columns stay (a position), minute, variable (a position in `names`) and value.
     exposures : DataFrame
-        Columns stay, start and end; both ends count as exposed.
+        Columns stay, start and end, which is the first minute without the treatment.
     lengths : ndarray of shape (n,)
         The number of steps of each stay.
     step : int
@@ -123,6 +125,8 @@ def _window_values(
     total = np.bincount(cell[used], value[used], size).reshape(shape)
     count = np.bincount(cell[used], minlength=size).reshape(shape)
     values = total / np.where(count == 0, np.nan, np.where(summed, 1, count))
+    # Irrigant is subtracted from urine, and may come back only in a later window.
+    values[summed & (values < 0)] = np.nan
     return values, read_at.reshape(shape)
 
 
@@ -131,8 +135,8 @@ def _first_exposure(exposures: pd.DataFrame, n: int, windows: int, step: int) ->
     stay = exposures["stay"].to_numpy(np.int64)
     start, end = (exposures[name].to_numpy(float) for name in ("start", "end"))
     first = np.maximum(start // step + 1, 0).astype(np.int64)
-    last = np.minimum(end // step + 1, windows - 1).astype(np.int64)
-    spans = np.maximum(last - first + 1, 0)
+    last = np.minimum(np.ceil(end / step), windows - 1).astype(np.int64)
+    spans = np.maximum(last - first + 1, 0) * (end > start)
     began = np.full((n, windows), np.inf)
     cells = (np.repeat(stay, spans), ragged.leading_rows(first, spans))
     np.minimum.at(began, cells, np.repeat(start, spans))

@@ -160,7 +160,7 @@ def test_an_episode_ends_at_an_entry_that_is_off_or_at_a_long_gap():
         columns=["stay", "minute", "on"],
     )
     found = episodes(entries, gap=10).to_numpy().tolist()
-    assert found == [[0, 0, 7], [0, 9, 9], [0, 30, 30], [1, 31, 31]]
+    assert found == [[0, 0, 7], [0, 9, 10], [0, 30, 31], [1, 31, 32]]
 
 
 @given(
@@ -173,7 +173,7 @@ def test_every_value_is_read_on_its_own_side_of_the_treatment(minutes, spans):
     exposures = pd.DataFrame([(0, s, s + n) for s, n in spans], columns=["stay", "start", "end"])
     steps, _ = on_steps(readings, exposures, np.array([4]), 60, ["clock"], "clock")
     for t, begin in enumerate(range(0, 240, 60)):
-        starts = [s for s, n in spans if s < begin + 60 and s + n >= begin]
+        starts = [s for s, n in spans if n and s < begin + 60 and s + n > begin]
         before = [m for m in minutes if begin - 60 <= m < begin]
         after = [m for m in minutes if begin <= m < begin + 60 and m > min(starts, default=-999)]
         assert steps.treatments[t] == bool(starts)

@@ -1,0 +1,111 @@
+"""Decodes the covariates, treatments and outcome of each NACC visit."""
+
+import re
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from ._cohort import code_table
+from ._nacc_export import Export
+
+ExtraColumns = Mapping[str, tuple[float, float] | None]
+
+_DEMENTIA = 4
+_FIRST_VERSION_WITHOUT_DRUG_NAMES = 4
+
+
+def barred_because(column: str, treatment: str) -> str | None:
+    """Say why a column must not be a covariate, if so."""
+    for rule in code_table("nacc_barred").itertuples():
+        if rule.treatment in ("any", treatment) and re.fullmatch(rule.pattern, column):
+            return rule.reason
+    return None
+
+
+def covariate_table(treatment: str) -> pd.DataFrame:
+    """Return the standard covariates that may go with a treatment."""
+    table = code_table("nacc_covariates")
+    return table[[barred_because(column, treatment) is None for column in table["column"]]]
+
+
+def covariates(
+    export: Export, table: pd.DataFrame, extra: ExtraColumns
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the time-varying and the static columns, both with a row a visit."""
+    varying, static, absent = {}, {}, []
+    participant = pd.factorize(export.ids)[0]
+    for entry in table.itertuples():
+        sources = [name for name in (entry.column, entry.newer_name) if name in export]
+        if not sources:
+            absent.append(entry.column)
+            continue
+        values = export.numbers(sources[0]).fillna(export.numbers(sources[-1]))
+        # Missing codes differ by column (88 is a valid pulse), but always lie outside its range.
+        if pd.isna(entry.levels):
+            values = values.where(values.between(entry.low, entry.high))
+        else:
+            pairs = (level.split("=") for level in entry.levels.split("|"))
+            values = values.map({float(code): label for code, label in pairs}).astype("category")
+        if entry.kind == "history":  # Follow-up visits of version 3 do not ask again.
+            values = values.groupby(participant).ffill()
+        (static if entry.kind == "static" else varying)[entry.column] = values
+    if absent:
+        warnings.warn(
+            f"{export.path} lacks these covariates, which are left out: {', '.join(absent)}.",
+            stacklevel=3,
+        )
+    for name, valid in extra.items():
+        if name not in static and (valid or name not in varying):
+            varying[name] = _extra_column(export, name, valid)
+    return pd.DataFrame(varying), pd.DataFrame(static, index=export.ids.index)
+
+
+def _extra_column(export: Export, name: str, valid: tuple[float, float] | None) -> pd.Series:
+    if valid is None and not export.contains(name, r"^[-+<>\d.,\s]*\d$").any():
+        return export.text(name)
+    # In a column of unknown range, 1,234 could be either a decimal or a thousand.
+    values = export.numbers(name, decimal_comma=False)
+    return values if valid is None else values.where(values.between(*valid))
+
+
+def treated(export: Export, treatment: str, column: str) -> pd.Series:
+    """Return whether the drug was in use at each visit, and NaN where that is unknown."""
+    answer = export.numbers(column)
+    answer = answer.where(answer.isin([0, 1]))
+    if treatment != "statin":
+        return answer
+    if not export.drug_columns:
+        raise ValueError(
+            f"{export.path} has no columns DRUG1 to DRUG40, which name the statins. "
+            "treatment='lipid_lowering' needs only NACCLIPL, but also counts other such drugs."
+        )
+    # Whole names, as nystatin, cilastatin and pentostatin are no statins.
+    statins = "|".join(code_table("nacc_statins")["name"])
+    statin, named = (
+        np.any([export.contains(name, pattern) for name in export.drug_columns], axis=0)
+        for pattern in (statins, "[a-z]")
+    )
+    known = (answer == 0) | ((answer == 1) & named)
+    if "FORMVER" in export:
+        known &= ~(export.numbers("FORMVER") >= _FIRST_VERSION_WITHOUT_DRUG_NAMES)
+    return pd.Series(statin, dtype=float).where(known)
+
+
+def alzheimer_dementia(export: Export) -> pd.Series:
+    """Return whether each visit finds dementia due to Alzheimer's disease; NaN if it cannot tell."""
+    status, cause = export.numbers("NACCUDSD"), export.numbers("NACCALZD")
+    known = status.isin([1, 2, 3, 8]) | ((status == _DEMENTIA) & cause.isin([0, 1]))
+    return ((status == _DEMENTIA) & (cause == 1)).astype(float).where(known)
+
+
+def death_dates(export: Export) -> pd.Series:
+    """Return the middle of the month of death (or of its year), and NaT if alive or unknown."""
+    year, month = export.numbers("NACCYOD"), export.numbers("NACCMOD")
+    parts = {
+        "year": year.where(year.between(1900, 2200)),
+        "month": month.where(month.between(1, 12), 7),
+        "day": 15,
+    }
+    return pd.to_datetime(pd.DataFrame(parts), errors="coerce")
