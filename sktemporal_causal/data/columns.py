@@ -115,6 +115,8 @@ def read_column(series: pd.Series, name: str) -> Column:
 def _read_declared(series: pd.Series, name: str) -> Column:
     """Read a categorical column. Whole numbers in it are codes; fractions are still numbers."""
     codes, text = distinct_text(series, name)
+    if text.str.lower().isin(["true", "false"]).all():
+        return read_column(series, name)
     numbers = pd.to_numeric(text, errors="coerce").to_numpy(dtype=float, na_value=np.nan)
     if not np.isfinite(numbers).all():
         return _as_labels(codes, text, name)

@@ -98,9 +98,15 @@ def _from_numbers(numbers: np.ndarray, name: str) -> Clock:
     if low >= 1900_01_01 and high <= 2200_12_31:
         # Taken as numbers, 20240131 and 20240201 would lie 70 days apart.
         codes, distinct = pd.factorize(numbers)
-        dates = pd.to_datetime(distinct.astype(np.int64), format="%Y%m%d", errors="coerce")
-        if not dates.hasnans and (distinct % 1 == 0).all():
+        text = pd.Series(distinct).astype(str).str.removesuffix(".0")
+        dates = pd.to_datetime(text, format="%Y%m%d", errors="coerce")
+        if not dates.hasnans:
             return Clock(spread(dates.to_numpy(), codes, "NaT"))
+        if dates.notna().mean() >= 0.5:
+            raise ValueError(
+                f"The time column {name!r} holds dates as year, month and day, but "
+                f"{text[dates.isna()].iloc[0]} is no date."
+            )
     return Clock(numbers)
 
 

@@ -267,13 +267,17 @@ def _times(steps: Visits | Grid, visits: Visits) -> np.ndarray:
 
 
 def _treatments_for_fit(given: np.ndarray, lengths: np.ndarray, one_decision: bool) -> np.ndarray:
+    last = np.cumsum(lengths) - 1
     if given.shape[1] == 1:
-        given = given[:, 0]
-        if one_decision:
-            return given[np.cumsum(lengths) - 1]
-    elif one_decision:
-        # Shape (n, k) would be read as k steps, so several treatments are always given by step.
-        last = np.cumsum(lengths) - 1
-        given, decision = np.zeros_like(given), given[last]
-        given[last] = decision
-    return ragged.unflatten(given.copy(), lengths)
+        return given[last, 0] if one_decision else ragged.unflatten(given[:, 0].copy(), lengths)
+    rows = given.copy()
+    if one_decision:
+        # Shape (n, k) would be read as k steps, so several treatments always come by step.
+        if np.ptp(lengths) > 0 and not np.isnan(given).all():
+            raise ValueError(
+                "One decision about several treatments needs the same number of steps for every "
+                "patient. Name one treatment, or record the treatments at every visit."
+            )
+        rows[:] = 0
+        rows[last] = given[last]
+    return ragged.unflatten(rows, lengths)

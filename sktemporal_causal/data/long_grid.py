@@ -91,8 +91,11 @@ class Grid:
         if not kept.all():
             values, rows = values[kept], rows[kept]
         starts = run_starts(rows)
+        latest = latest_in_groups(values, starts)
+        if len(latest) == self._size:
+            return latest
         placed = np.full((self._size, values.shape[1]), np.nan)
-        placed[rows[starts]] = latest_in_groups(values, starts)
+        placed[rows[starts]] = latest
         return placed
 
 

@@ -9,6 +9,11 @@ from .columns import FEW, Column, read_column, recode
 from .long_visits import Visits
 
 _ANSWERS = {"no": 0.0, "n": 0.0, "yes": 1.0, "y": 1.0}
+_EXPLAIN_TIMING = (
+    'Pass outcome_timing="before" if a row\'s value was known when its treatment was chosen, like '
+    'a lab result at the visit: the next row then shows the effect. Pass outcome_timing="after" '
+    "if it followed that row's treatment."
+)
 
 
 def read_treatment(series: pd.Series, name: str, treated: Any) -> Column:
@@ -71,16 +76,20 @@ def final_outcome(
             return None
         raise ValueError(
             f"The outcome {name!r} changes from row to row (for patient {visits.ids[patient]}, "
-            'among others), so say when it was read. Pass outcome_timing="before" if a row\'s '
-            "value was known when its treatment was chosen, like a lab result at the visit: the "
-            'next row then shows the effect. Pass outcome_timing="after" if it followed that '
-            "row's treatment."
+            f"among others), so say when it was read. {_EXPLAIN_TIMING}"
         )
-    if timing is None:
-        return low
     counts = np.add.reduceat(~np.isnan(readings), visits.first)
+    at_end = ~np.isnan(readings[visits.last])
+    if timing is None:
+        midway = (counts == 1) & ~at_end & np.isnan(readings[visits.first])
+        if counts.max() == 1 and midway.sum() >= FEW:
+            raise ValueError(
+                f"The outcome {name!r} was read before the last visit (for patient "
+                f"{visits.ids[midway.argmax()]}, among others). If it is the end-of-follow-up "
+                f"outcome, put it on each patient's last row. {_EXPLAIN_TIMING}"
+            )
+        return low
     _, sharing = np.unique(low[counts > 1], return_counts=True)
     copied = sharing.sum() - sharing.max(initial=0) >= FEW / 2
-    at_end = ~np.isnan(readings[visits.last])
     only_last = (counts == at_end).all() and (at_end & (visits.lengths > 1)).sum() >= FEW
     return low if copied or (only_last and timing == "after") else None

@@ -23,6 +23,12 @@ def read_ids(column: pd.Series, name: str) -> tuple[np.ndarray, np.ndarray]:
         positions, ids = pd.factorize(ids, sort=True)
         return spread(positions, codes, -1), ids
     codes, text = distinct_text(column, name)
+    if column.dtype == object:
+        cells = np.where(codes < 0, None, column.to_numpy())
+        if not any(isinstance(cell, str | bytes) for cell in cells):
+            # Objects such as UUIDs keep their type, so that results can be joined back.
+            codes, ids = pd.factorize(cells, sort=True)
+            return codes, np.array(ids.tolist())
     positions, found = pd.factorize(text, sort=True)
     folded = found.str.lower()
     if not declared and folded.has_duplicates:
@@ -46,6 +52,8 @@ def _whole_ids(ids: np.ndarray, name: str) -> np.ndarray:
 
 def latest_in_groups(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Return the last value that is not NaN in each run of rows, column by column."""
+    if len(starts) == len(values):
+        return values
     sizes = np.diff(starts, append=len(values))
     latest = values.take(starts + sizes - 1, axis=0)
     groups, back = np.flatnonzero(sizes > 1), 1
@@ -158,6 +166,14 @@ def _sort(owners: np.ndarray, stamps: np.ndarray) -> tuple[np.ndarray | None, np
         return None, np.flatnonzero(same & (stamps[1:] == stamps[:-1])) + 1
     ranks, distinct = pd.factorize(stamps, sort=True)
     keys = owners * (len(distinct) + 1) + ranks + 1
-    order = np.argsort(keys)[np.count_nonzero(owners < 0) :]
-    keys = keys[order]
+    bits = len(keys).bit_length()
+    if int(keys.max()).bit_length() + bits < 63:
+        # Sorting values is several times faster than argsort, so the row rides in the low bits.
+        keys = np.sort((keys << bits) | np.arange(len(keys)))
+        order, keys = keys & ((1 << bits) - 1), keys >> bits
+    else:
+        order = np.argsort(keys)
+        keys = keys[order]
+    skipped = np.count_nonzero(owners < 0)
+    order, keys = order[skipped:], keys[skipped:]
     return order, np.flatnonzero(keys[1:] == keys[:-1]) + 1

@@ -40,7 +40,7 @@ class PanelTransformer(BaseEstimator):
         self._fit(_without_padding(X, panel), y)
         self.layout_ = Layout.of(panel)
         self.n_features_in_ = len(panel.feature_names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if panel.named:
             self.feature_names_in_ = np.array(panel.feature_names, dtype=object)
         return self
@@ -58,7 +58,7 @@ class PanelTransformer(BaseEstimator):
         return tags
 
 
-class SequenceTransformer(TransformerMixin, PanelTransformer, auto_wrap_output_keys=None):
+class SequenceTransformer(TransformerMixin, PanelTransformer, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """A transformer that keeps every patient and step."""
 
     def _transform(self, panel: Panel) -> Panel:

@@ -125,7 +125,7 @@ def _first_decision(panel: Panel, target: Any) -> int | str:
 
 def _past(panel: Panel) -> dict[str, np.ndarray]:
     """Return what the step before each step recorded, by name."""
-    recorded = {}
+    recorded: dict[str, np.ndarray] = {}
     if panel.treatments is not None:
         names = panel.treatment_names or [f"treatment{j}" for j in range(panel.treatments.shape[1])]
         recorded.update(zip(names, panel.treatments.T, strict=True))

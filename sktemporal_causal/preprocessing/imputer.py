@@ -7,7 +7,7 @@ import numpy as np
 from ..data import Panel, ragged
 from .base import SequenceTransformer, numeric_columns
 
-_AVERAGES = {"median": np.median, "mean": np.mean}
+_AVERAGES: dict[str, Any] = {"median": np.median, "mean": np.mean}
 
 
 class SequenceImputer(SequenceTransformer):
