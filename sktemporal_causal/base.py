@@ -10,7 +10,7 @@ from .data import Panel
 from .data.plans import Plan
 from .data.queries import read_charts, resolve_start
 from .fitting import CohortEstimator
-from .inference import AverageInference, EffectInference
+from .inference import AverageInference, EffectInference, as_loadings
 from .metrics import if_pehe_scorer
 from .questions import Question, contrast
 from .summary import Summary, summarize
@@ -28,7 +28,7 @@ class BaseTemporalEstimator(CohortEstimator):
     _assumption: ClassVar[str] = "every confounder is in the chart"
 
     def _potential_outcomes(self, history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:
-        """Return the expected outcomes, shape (plans, n), of charts that end at the plans' start."""
+        """Return the expected outcomes (plans, n) of charts that end at the plans' start."""
         raise NotImplementedError
 
     def _predict_outcome(self, panel: Panel, rows: np.ndarray) -> np.ndarray:
@@ -41,20 +41,14 @@ class BaseTemporalEstimator(CohortEstimator):
 
     def _uncertainty(self, question: Question) -> tuple[np.ndarray, float]:
         """Return L of shape (n, r), with ``L @ L.T`` the answers' covariance, and its dof."""
-        return self._bootstrap(question, self.n_bootstrap, self.n_jobs), self.n_bootstrap - 1
-
-    def _bootstrap(self, question: Question, n_refits: int, n_jobs: int | None) -> np.ndarray:
-        seeds = np.random.SeedSequence(self.seed_).spawn(n_refits)
-        answers = np.column_stack(
-            Parallel(n_jobs=n_jobs)(delayed(self._resampled_answer)(question, s) for s in seeds)
-        )
-        return (answers - answers.mean(axis=1, keepdims=True)) / np.sqrt(n_refits - 1)
+        seeds = np.random.SeedSequence(self.seed_).spawn(self.n_bootstrap)
+        refits = (delayed(self._resampled_answer)(question, seed) for seed in seeds)
+        answers = np.column_stack(Parallel(n_jobs=self.n_jobs)(refits))
+        return as_loadings(answers), self.n_bootstrap - 1
 
     def _resampled_answer(self, question: Question, seed: np.random.SeedSequence) -> np.ndarray:
-        rng, n = np.random.default_rng(seed), len(self.cohort_)
-        # Sorting keeps a patient's repeats together, and so on one side of any internal split.
-        resampled = self.cohort_.take(np.sort(rng.integers(n, size=n)))
-        return question.answer(self._refitted(resampled, rng)._answer)
+        rng = np.random.default_rng(seed)
+        return question.answer(self._refitted(self.cohort_.resampled(rng), rng)._answer)
 
     def _question(
         self,

@@ -10,6 +10,12 @@ from scipy import special
 from sklearn.utils import check_scalar
 
 
+def as_loadings(replicates: np.ndarray) -> np.ndarray:
+    """Turn r replicates (n, r) into L, such that ``L @ L.T`` is their sample covariance."""
+    centred = replicates - replicates.mean(axis=1, keepdims=True)
+    return centred / np.sqrt(replicates.shape[1] - 1)
+
+
 @dataclass(frozen=True)
 class _Estimate:
     point_estimate: Any

@@ -91,6 +91,10 @@ class Cohort:
         order = np.argsort(self._fingerprints(), kind="stable")
         return self.take(order[rng.permutation(len(self))[:limit]])
 
+    def resampled(self, rng: np.random.Generator) -> "Cohort":
+        """Return a bootstrap sample of a shuffled cohort, with each patient's repeats together."""
+        return self.take(np.sort(rng.integers(len(self), size=len(self))))
+
     def folds(self, n_folds: int) -> np.ndarray:
         """Return each patient's fold, shape (n,). The cohort must be `shuffled`."""
         return np.arange(len(self)) * n_folds // len(self)

@@ -140,8 +140,8 @@ class Moments:
         self.gram = gram[np.ix_(self.varying, self.varying)] / used / used[:, None]
 
     def cross(self, y: np.ndarray) -> np.ndarray:
-        """Return the weighted sums of each varying, standardised column times y."""
-        return ((y * self._root) @ self._centred)[self.varying] / self.scale[self.varying]
+        """Return the weighted sums of each varying, standardised column times y (m,) or (m, q)."""
+        return ((y.T * self._root) @ self._centred)[..., self.varying] / self.scale[self.varying]
 
     def to_fit(
         self, prior: Prior, found: Posterior, level: float, noise: float, logistic: bool

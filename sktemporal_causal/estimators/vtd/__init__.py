@@ -1,0 +1,5 @@
+"""The Variational Temporal Deconfounder."""
+
+from .estimator import VTD
+
+__all__ = ["VTD"]

@@ -1,0 +1,333 @@
+"""The scikit-learn face of the Variational Temporal Deconfounder."""
+
+import copy
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import Bunch, check_scalar
+from sklearn.utils.validation import check_is_fitted
+
+from ...base import BaseTemporalEstimator
+from ...data import Panel
+from ...data.cohort import Cohort
+from ...data.inputs import read_outcomes
+from ...data.plans import Plan
+from ...data.queries import read_charts
+from ...data.target import unpack_target
+from ...inference import as_loadings
+from ...nn.batching import Sequences
+from ...nn.net import TRAINING_RANGES, VALIDATION_SHARE, check_device, train
+from ...nuisance.support import Support
+from ...questions import Question, contrast
+from .coding import Coder
+from .core import fit_core
+from .inspection import inspect_rows
+from .model import Corrections, StateModel
+from .outcomes import Head, OutcomeData
+from .remainder import find_remainder, residual_cohort
+from .rollout import Simulator
+from .uncertainty import NUDGE, nudged_simulators
+
+# The networks are kept only if they gain this much log-likelihood a held-out patient and step.
+_LEAST_GAIN_A_STEP = 0.01
+_LEAST_GAIN = 10.0
+_REMAINDER_REFITS = 8
+
+
+class VTD(BaseTemporalEstimator):
+    """Variational Temporal Deconfounder: corrects for confounders that show in noisy proxies.
+
+    One hidden state causes the charts, the decisions and the outcome, beside whatever direct
+    paths the data support. The correction needs several proxies with independent errors, over
+    several steps. It does nothing about a confounder that leaves no trace in the chart.
+
+    Parameters
+    ----------
+    n_latent : int
+        The most coordinates that the hidden state may have. The data choose how many it gets.
+    hidden_confounding : "auto" or bool
+        Whether decisions may follow the hidden state. "auto" allows it only where that explains
+        them clearly better than the charts do. Pass True if you know that the covariates are mere
+        proxies but have a single step, where the data cannot tell.
+    direct_paths : bool
+        Whether charts may directly move later charts, decisions and the outcome. Without these
+        paths, any that exists is mistaken for hidden confounding.
+    time_aware : bool
+        Whether to use irregular gaps between steps.
+    propensity_weighting : bool
+        Whether to weight the outcome loss by inverse propensities, as the paper does.
+    width, n_heads, n_layers : int
+        The size of the networks. With ``n_layers=0`` there is no Transformer.
+    max_epochs, patience, batch_size, lr
+        Their training, which stops after `patience` epochs without a held-out gain.
+    max_patients : int or None
+        Learn from a random sample of at most this many patients.
+    start : "auto", "last" or int
+        The step of the first decision. "auto" is the first at which anyone is treated.
+    horizon : int, optional
+        The number of steps from `start` to the outcome; None is the end of follow-up.
+    n_bootstrap : int
+        The reweighted cohorts behind an interval. None of them is fitted from scratch.
+    device : str or torch.device
+        Where the networks are trained. The fitted estimator lives on the CPU.
+    verbose : bool
+        Whether to show a progress bar.
+    random_state : int, generator or None
+
+    Attributes
+    ----------
+    start_ : int or "last"
+    n_latent_ : int
+        The number of hidden coordinates chosen.
+    hidden_confounding_ : bool
+        Whether the model corrects for hidden confounding.
+    hidden_evidence_ : ndarray of shape (treatments,)
+        The log Bayes factor for decisions following the hidden state, against charts alone.
+    net_ : SequenceNet
+        The skorch network, with ``history`` and ``best_epoch_``.
+    n_features_in_ : int
+    """
+
+    _assumption = (
+        "each confounder is in the chart, or shows in several proxies with independent errors"
+    )
+    _ranges = TRAINING_RANGES | {
+        "n_latent": (Integral, 0),
+        "width": (Integral, 1),
+        "n_heads": (Integral, 1),
+        "n_layers": (Integral, 0),
+        "n_bootstrap": (Integral, 2),
+    }
+
+    def __init__(
+        self,
+        *,
+        n_latent: int = 8,
+        hidden_confounding: bool | str = "auto",
+        direct_paths: bool = True,
+        time_aware: bool = True,
+        propensity_weighting: bool = False,
+        width: int = 16,
+        n_heads: int = 2,
+        n_layers: int = 1,
+        max_epochs: int = 30,
+        patience: int = 2,
+        batch_size: int = 512,
+        lr: float = 0.02,
+        max_patients: int | None = 200_000,
+        start: int | str = "auto",
+        horizon: int | None = None,
+        n_bootstrap: int = 40,
+        device: Any = "cpu",
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.n_latent = n_latent
+        self.hidden_confounding = hidden_confounding
+        self.direct_paths = direct_paths
+        self.time_aware = time_aware
+        self.propensity_weighting = propensity_weighting
+        self.width = width
+        self.n_heads = n_heads
+        self.n_layers = n_layers
+        self.max_epochs = max_epochs
+        self.patience = patience
+        self.batch_size = batch_size
+        self.lr = lr
+        self.max_patients = max_patients
+        self.start = start
+        self.horizon = horizon
+        self.n_bootstrap = n_bootstrap
+        self.device = device
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_device(self.device)
+        if self.hidden_confounding not in ("auto", True, False):
+            raise ValueError(
+                f"hidden_confounding must be 'auto', True or False, got {self.hidden_confounding!r}."
+            )
+        if self.width % self.n_heads:
+            raise ValueError(f"width={self.width} must be a multiple of n_heads={self.n_heads}.")
+        if self.max_patients is not None:
+            check_scalar(self.max_patients, "max_patients", Integral, min_val=2)
+
+    def _training_limit(self) -> int | None:
+        return self.max_patients
+
+    @torch.no_grad()
+    def _fit(self, cohort: Cohort, rng: np.random.Generator) -> None:
+        coder = Coder(cohort, self.time_aware)
+        data = coder.sequences(cohort.panel, torch.float32)
+        hidden = "auto" if self.hidden_confounding == "auto" else bool(self.hidden_confounding)
+        core = fit_core(coder, data, self.n_latent, hidden, self.direct_paths)
+        model = self._train_networks(core.model, data)
+        outcomes = OutcomeData(model, data, cohort, self.propensity_weighting)
+        heads = {name: outcomes.fit(name, self.direct_paths) for name in outcomes.targets}
+        residuals = {name: outcomes.residuals(name, head) for name, head in heads.items()}
+        self.remainder_ = (
+            find_remainder(residual_cohort(cohort, residuals)) if self.direct_paths else None
+        )
+        self.simulator_ = Simulator(model, heads, outcomes.covariance, self.seed_)
+        self.freedom_, self.nudged_ = core.freedom, []
+        self.n_latent_ = model.weights["loadings"].shape[2]
+        self.hidden_confounding_, self.hidden_evidence_ = model.hidden_confounding, core.evidence
+
+    def _train_networks(self, linear: StateModel, data: Sequences) -> StateModel:
+        """Return the model with trained networks, or without any if they did not help."""
+        _, d, k = linear.weights["loadings"].shape
+        n_given = data.by_row["treatment"].shape[1] + data.by_row["context"].shape[1]
+
+        def build() -> StateModel:
+            model = copy.deepcopy(linear)
+            model.corrections = Corrections(d, k, n_given, self.width, self.n_heads, self.n_layers)
+            return model
+
+        steps, held_out = float(data.lengths.double().mean()), VALIDATION_SHARE * len(data)
+        least_gain = max(_LEAST_GAIN_A_STEP * steps, _LEAST_GAIN / held_out)
+        self.net_ = train(build, data, self, self.seed_, least_gain)
+        return self.net_.module_ if self.net_.best_epoch_ else linear
+
+    def _prepare(self, plans: tuple[Plan, Plan]) -> None:
+        if self.remainder_ is not None:
+            for plan in plans:
+                self.remainder_.planned.models(plan)
+
+    @torch.no_grad()
+    def _potential_outcomes(self, history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:
+        outcomes = self.simulator_.outcomes(history, plans)
+        if self.remainder_ is not None:
+            outcomes += self.remainder_.planned.predict(history, plans)
+        return outcomes.clip(0, 1) if self.schema_.binary else outcomes
+
+    @property
+    def _factual_head(self) -> Head:
+        return self.simulator_.heads["step" if self.schema_.per_step else "final"]
+
+    @torch.no_grad()
+    def _inspect(self, panel: Panel) -> dict[str, np.ndarray]:
+        return inspect_rows(self.simulator_.model, self._factual_head, panel)
+
+    def _predict_outcome(self, panel: Panel, rows: np.ndarray) -> np.ndarray:
+        outcome = self._inspect(panel)["outcome"][rows]
+        if self.remainder_ is not None:
+            outcome += self.remainder_.factual.predict(panel, rows)
+        return outcome.clip(0, 1) if self.schema_.binary else outcome
+
+    @torch.no_grad()
+    def _uncertainty(self, question: Question) -> tuple[np.ndarray, float]:
+        if len(self.nudged_) != self.n_bootstrap:
+            self.nudged_[:] = nudged_simulators(
+                self.simulator_,
+                self.freedom_,
+                self.cohort_,
+                self.propensity_weighting,
+                self.n_bootstrap,
+            )
+
+        def answers(history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:
+            return np.column_stack([contrast(s.outcomes(history, plans)) for s in self.nudged_])
+
+        loadings = as_loadings(question.answer(answers)) / NUDGE
+        if self.remainder_ is None:
+            return loadings, self.n_bootstrap - 1
+        refits = self.remainder_.resampled(_REMAINDER_REFITS, self.seed_)
+        more = [question.answer(lambda *asked, r=r: contrast(r.predict(*asked))) for r in refits]
+        return np.hstack([loadings, as_loadings(np.column_stack(more))]), 2 * _REMAINDER_REFITS
+
+    def hidden_bias(self, X: Any, *, T0: Any = 0, T1: Any = 1, **question: Any) -> np.ndarray:
+        """Return the apparent effect less the causal one, under the fitted model, shape (n,).
+
+        The apparent effect is what adjusting for the chart alone would find. Arguments are as in
+        `effect`. It is 0 if no hidden confounding was found.
+        """
+        asked = self._question(X, {"T1": T1, "T0": T0}, **question)
+        return asked.warn_about_unanswered(self._bias(asked, self.support_))
+
+    @torch.no_grad()
+    def _bias(self, question: Question, support: Support | None = None) -> np.ndarray:
+        def bias(history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:
+            if not self.hidden_confounding_:
+                return np.zeros(len(history))
+            return contrast(self.simulator_.outcomes(history, plans, bias=True))
+
+        return question.answer(bias, support)
+
+    def transform(self, X: Any, A: Any = None, y: Any = None) -> np.ndarray:
+        """Return the inferred hidden state at each step, from the history up to its decision.
+
+        Parameters
+        ----------
+        X, A, y : array-like
+            As in `effect`: past treatments and outcomes come from a Panel, or else from A and y.
+
+        Returns
+        -------
+        state : ndarray of shape (n, T, n_latent_)
+            NaN after a sequence's end. The coordinates have no meaning of their own.
+        """
+        return self.beliefs(X, A, y).state
+
+    def beliefs(self, X: Any, A: Any = None, y: Any = None) -> Bunch:
+        """Return what the model expects and concludes at each step. Arguments are as in `transform`.
+
+        Returns
+        -------
+        beliefs : Bunch
+            ``state`` (n, T, k) and its ``covariance`` (n, T, k, k) before each decision;
+            ``propensity`` (n, T, treatments), NaN where there was no decision; and ``errors``
+            (n, T, d), the standardised errors of predicting the ``columns`` of each chart from
+            the history before it. ``loadings`` (d, k) and ``pull`` (treatments, k) say how the
+            state moves the standardised columns and the log odds of treatment.
+        """
+        check_is_fitted(self)
+        charts, model = read_charts(self.schema_, X, A, y, None), self.simulator_.model
+        result = Bunch()
+        for patients, panel in charts.batches(
+            np.arange(len(charts)), charts.lengths, with_last_treatment=False
+        ):
+            rows = self._inspect(panel)
+            for name in ("state", "covariance", "propensity", "errors"):
+                result.setdefault(
+                    name, np.full(charts.panel.shape[:2] + rows[name].shape[1:], np.nan)
+                )
+                result[name][patients[panel.patients], panel.steps] = rows[name]
+        result.columns = np.array(self.cohort_.panel.feature_names)[model.coder.changing].tolist()
+        result.loadings, result.pull = (
+            model.weights[name][0].numpy().copy() for name in ("loadings", "pull")
+        )
+        return result
+
+    def log_likelihood(self, X: Any, A: Any = None, y: Any = None) -> np.ndarray:
+        """Return the log-likelihood of each patient's charts, decisions and last outcome, (n,).
+
+        Charts count on the model's standardised scale, so compare only models fitted on the same
+        patients. Arguments are as in `fit`.
+        """
+        check_is_fitted(self)
+        A, y = unpack_target(A, y)
+        charts, fit = read_charts(self.schema_, X, A, y, None).decided(), self._factual_head.fit
+        recorded = read_outcomes(y, charts.panel).on_rows(charts.lengths)
+        result, followed = np.zeros(len(charts)), np.flatnonzero(charts.lengths)
+        for patients, panel in charts.batches(
+            followed, charts.lengths[followed], with_last_treatment=True
+        ):
+            outcome = recorded[np.cumsum(charts.lengths)[patients] - 1]
+            mean = self._predict_outcome(panel, panel.last_rows)
+            if self.schema_.binary:
+                density = np.log(np.where(outcome == 1, mean, 1 - mean).clip(min=1e-6))
+            else:
+                density = -((outcome - mean) ** 2 / fit.noise + np.log(2 * np.pi * fit.noise)) / 2
+            result[patients] = self._inspect(panel)["log_likelihood"][panel.last_rows]
+            result[patients] += np.where(np.isnan(outcome), 0, density)
+        return result
+
+    def _notes(self, question: Question) -> dict[str, str]:
+        found = "none found, so nothing is corrected"
+        if self.hidden_confounding_:
+            found = f"corrected; adjusting for the chart alone would add {np.nanmean(self._bias(question)):.3g}"
+        return {"Hidden confounding": found} | super()._notes(question)
