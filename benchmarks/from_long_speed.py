@@ -44,6 +44,7 @@ def cases(rows: int, seed: int) -> Iterator[tuple[str, pd.DataFrame, dict[str, A
     """Yield each case's name, table and further arguments."""
     table = make_table(rows, seed)
     yield "already sorted", table, {}
+    yield 'already sorted, `step="90D"`', table, {"step": "90D"}
     table = table.sample(frac=1, random_state=seed, ignore_index=True)
     yield "shuffled", table, {}
     yield 'shuffled, `step="90D"`', table, {"step": "90D"}

@@ -9,8 +9,10 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from .data import History, make_target
+from .data.target import has_several_decisions
 from .metrics import if_pehe_scorer
-from .preprocessing import SequenceImputer, SequenceScaler
+from .preprocessing import FlattenHistory, SequenceImputer, SequenceScaler
+from .preprocessing.flatten import SEVERAL_DECISIONS
 
 __all__ = ["CausalPipeline", "make_pipeline"]
 
@@ -60,7 +62,11 @@ class CausalPipeline(pipeline.Pipeline):
 
     def fit(self, X: Any, A: Any = None, y: Any = None, **params: Any) -> Self:
         """Fit each step, on treatments and outcomes that are given apart or packed."""
-        return super().fit(X, _one_target(A, y), **params)
+        target = _one_target(A, y)
+        flattens = any(isinstance(step, FlattenHistory) for step in self._transformers())
+        if flattens and has_several_decisions(target):
+            raise ValueError(SEVERAL_DECISIONS)
+        return super().fit(X, target, **params)
 
     def score(
         self, X: Any, A: Any = None, y: Any = None, sample_weight: Any = None, **params: Any

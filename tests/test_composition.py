@@ -198,3 +198,8 @@ def test_flattened_histories_serve_one_decision_and_stock_learners():
     assert abs(model.ate(c.X) - c.effect.mean()) < 0.3 * abs(c.effect.mean())
     assert np.isfinite(model.score(c.X, c.A, c.y))
     assert make_pipeline(FlattenHistory(), Ridge()).fit(c.X, c.y).score(c.X, c.y) > 0
+
+
+def test_flattening_is_refused_for_a_treatment_that_goes_on(data):
+    with pytest.raises(ValueError, match="FlattenHistory suits one decision"):
+        make_pipeline(FlattenHistory(), quick()).fit(*data)

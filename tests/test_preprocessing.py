@@ -205,7 +205,8 @@ def test_flattening_summarises_and_names_every_column():
 def test_flattening_stops_at_the_first_treated_step():
     ragged, padded = make_histories()
     A = np.where(np.isnan(padded[:, :, 0]), nan, np.arange(4) >= 1)
-    flatten = FlattenHistory().fit(padded, make_target(A, np.zeros(12)))
+    with pytest.warns(UserWarning, match="suits one decision"):
+        flatten = FlattenHistory().fit(padded, make_target(A, np.zeros(12)))
     assert flatten.start_ == FlattenHistory().fit(read(TABLE)).start_ == 1
     assert_array_equal(flatten.transform(padded), flatten.transform([x[:2] for x in ragged]))
     one_decision = FlattenHistory().fit(padded, make_target(np.ones(12), np.zeros(12)))

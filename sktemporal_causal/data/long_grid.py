@@ -1,5 +1,6 @@
 """Put visits on a regular grid of steps, without letting a later reading reach an earlier step."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,13 +42,10 @@ class Grid:
         self._size = int(self.lengths.sum())
         self._rows = nearest.astype(np.int64) + np.repeat(self._first, visits.lengths)
         self._starts = run_starts(self._rows)
-        self._sizes = np.diff(self._starts, append=len(self._rows))
-        earlier = np.cumsum(decided) - decided
-        self._after_decision = earlier > np.repeat(earlier[self._starts], self._sizes)
-        has_decision = np.repeat(np.logical_or.reduceat(decided, self._starts), self._sizes)
-        self._before_decision = has_decision & ~decided & ~self._after_decision
+        self._visited = self._rows[self._starts]
+        self._before_decision, self._after_decision = _sides_of_decision(self._rows, decided)
 
-    @property
+    @cached_property
     def elapsed(self) -> np.ndarray:
         """The time from the patient's first visit to each step, shape (rows,)."""
         return ragged.step_of_rows(self.lengths) * self._width
@@ -61,7 +59,7 @@ class Grid:
         elif self._width.is_integer():
             elapsed = elapsed.astype(given.dtype)
         stamps = np.repeat(given[self._visits.first], self.lengths) + elapsed
-        stamps[self._rows[self._starts]] = given[self._starts]
+        stamps[self._visited] = given[self._starts]
         return stamps
 
     def describe(self, row: int) -> str:
@@ -81,10 +79,9 @@ class Grid:
 
     def treatments(self, values: np.ndarray) -> np.ndarray:
         """Mark a step treated if any of its visits is; a skipped step keeps the last record."""
-        visited = self._rows[self._starts]
         latest = latest_in_groups(values, self._starts)
-        placed = np.repeat(latest, np.diff(visited, append=self._size), axis=0)
-        placed[visited] = np.fmax.reduceat(values, self._starts)
+        placed = np.repeat(latest, np.diff(self._visited, append=self._size), axis=0)
+        placed[self._visited] = np.fmax.reduceat(values, self._starts)
         return placed
 
     def _latest(self, values: np.ndarray, rows: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -97,6 +94,20 @@ class Grid:
         placed = np.full((self._size, values.shape[1]), np.nan)
         placed[rows[starts]] = latest
         return placed
+
+
+def _sides_of_decision(rows: np.ndarray, decided: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Flag the visits before, and those after, the first treatment record of their step."""
+    before, after = np.zeros((2, len(rows)), dtype=bool)
+    joins = rows[1:] == rows[:-1]
+    shared = np.flatnonzero(np.append(joins, False) | np.append(False, joins))
+    if len(shared):
+        decided, starts = decided[shared], run_starts(rows[shared])
+        sizes, earlier = np.diff(starts, append=len(shared)), np.cumsum(decided) - decided
+        after[shared] = earlier > np.repeat(earlier[starts], sizes)
+        has_decision = np.repeat(np.logical_or.reduceat(decided, starts), sizes)
+        before[shared] = has_decision & ~decided & ~after[shared]
+    return before, after
 
 
 def _check_size(lengths: np.ndarray, visits: Visits, step: Any) -> None:

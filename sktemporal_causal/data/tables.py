@@ -43,6 +43,8 @@ def _from_polars(column: Any) -> pd.Series:
     """Convert through NumPy, because Polars' own to_pandas needs pyarrow."""
     import polars as pl
 
+    if column.dtype.is_nested():
+        return pd.Series(column.to_list())  # refused by name, but only if it is used
     if column.dtype.is_integer() and column.has_nulls():
         # Floats would round long identifiers.
         whole, empty = column.fill_null(0).to_numpy(), column.is_null().to_numpy()

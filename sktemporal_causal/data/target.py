@@ -49,6 +49,14 @@ def is_packed(target: Any) -> bool:
     return isinstance(target, np.ndarray) and target.dtype.names == _FIELDS
 
 
+def has_several_decisions(target: Any) -> bool:
+    """Tell whether `target` is packed, with a treatment at more than one step."""
+    if not is_packed(target):
+        return False
+    treatment = target["treatment"]
+    return treatment.dtype == object or (treatment.ndim > 1 and treatment.shape[1] > 1)
+
+
 def unpack_target(A: Any, y: Any, *, required: bool = True) -> tuple[Any, Any]:
     """Return (A, y), whether they were passed apart or packed in either place."""
     for packed, other in ((A, y), (y, A)):

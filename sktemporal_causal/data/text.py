@@ -48,7 +48,7 @@ def spread(values: np.ndarray, codes: np.ndarray, empty: object = np.nan) -> np.
 
 def fold(text: pd.Series) -> pd.Series:
     """Return the one spelling under which a label is kept, whatever its letter case."""
-    return text.str.normalize("NFC").str.lower()
+    return text.str.normalize("NFKC").str.lower()
 
 
 def parse_numbers(text: pd.Series, name: str) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """Histories as one row a patient, for learners that know no time."""
 
+import warnings
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -10,8 +11,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..data import Panel, ragged
 from ..data.inputs import read_treatments
-from ..data.target import is_packed
+from ..data.target import has_several_decisions, is_packed
 from .base import PanelTransformer
+
+SEVERAL_DECISIONS = (
+    "FlattenHistory suits one decision, but A has a treatment at several steps. One row a patient "
+    "cannot adjust for what happens between them, so effects would be biased: leave it out."
+)
 
 
 def _count(rows: np.ndarray, panel: Panel) -> np.ndarray:
@@ -76,6 +82,8 @@ class FlattenHistory(TransformerMixin, PanelTransformer):
             raise ValueError(
                 f"start must be 'auto', 'last' or a step from 0 on, got {self.start!r}."
             )
+        if has_several_decisions(target):
+            warnings.warn(SEVERAL_DECISIONS, stacklevel=3)
         self.start_ = _first_decision(panel, target) if self.start == "auto" else self.start
         known = self._until_start(panel)
         past = _past(known)
