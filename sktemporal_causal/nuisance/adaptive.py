@@ -8,6 +8,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from .bends import Bend, find_bends
 from .features import Design
 from .linear import LinearFit, fit_linear
+from .pooling import ModifierPool
 
 _LEAST_ROWS_TO_BEND = 100
 _LEAST_ROWS_TO_BOOST = 600
@@ -29,6 +30,9 @@ class AdaptiveRegression:
     linear : LinearFit
     bends : list of Bend
     boosters : list of HistGradientBoostingRegressor
+    pools : list of ModifierPool, or None
+        The pools that were passed, one a treatment, with this step added. The slopes that they
+        lead one to expect are the fit's starting point. Not for a logistic model.
     """
 
     def __init__(
@@ -38,6 +42,7 @@ class AdaptiveRegression:
         y: np.ndarray,
         weight: np.ndarray | None,
         logistic: bool,
+        pools: list[ModifierPool] | None = None,
     ) -> None:
         X = design.values
         spread = X.std(axis=0)
@@ -47,6 +52,11 @@ class AdaptiveRegression:
         self._scores: list[LinearFit] = [fit_linear(X, a, design.blocks) for a in treatments.T]
         self.bends: list[Bend] = []
         self.boosters: list[HistGradientBoostingRegressor] = []
+        self._borrowed = np.zeros((len(self._modifiers), treatments.shape[1]))
+        varying = spread[design.modifiers] > 1e-9
+        for slopes, pool in zip(self._borrowed.T, pools or [], strict=False):
+            slopes[:] = pool.expected_slopes(design.blocks[design.modifiers])[varying]
+        y = y - self._borrowed_part(design, treatments)
 
         def refit(extra: list[np.ndarray]) -> np.ndarray:
             columns, blocks = self._expand(design, treatments, extra)
@@ -56,6 +66,7 @@ class AdaptiveRegression:
             return y - self.linear.predict(columns)
 
         residual = refit([])
+        self.pools = pools and self._pooled(pools, design, treatments, residual, varying)
         if len(y) < _LEAST_ROWS_TO_BEND:
             return
         plain = self.linear
@@ -75,6 +86,34 @@ class AdaptiveRegression:
             boosted = self._boost(X, residual, weight, plain)
             if self.boosters:
                 refit([boosted[:, None]])
+
+    def _borrowed_part(self, design: Design, treatments: np.ndarray) -> np.ndarray | float:
+        if not self._borrowed.any():
+            return 0.0
+        effects = (design.values[:, self._modifiers] - self._centre) @ self._borrowed
+        return (effects * (treatments - self._rates)).sum(axis=1)
+
+    def _pooled(
+        self,
+        pools: list[ModifierPool],
+        design: Design,
+        treatments: np.ndarray,
+        residual: np.ndarray,
+        varying: np.ndarray,
+    ) -> list[ModifierPool]:
+        """Add to each treatment's pool what this step says about its slopes, unshrunk."""
+        X, (q, k) = design.values, self._borrowed.shape
+        first = X.shape[1] + 2 * k
+        coef = self.linear.dense_coef(first + k * q + k * k)[first : first + k * q]
+        slopes = coef.reshape(k, q) / self._spread + self._borrowed.T
+        centred, pooled = np.zeros((len(X), len(varying))), []
+        centred[:, varying] = X[:, self._modifiers] - self._centre
+        for pool, given, score, own in zip(pools, treatments.T, self._scores, slopes, strict=True):
+            columns = centred * (given - score.index(X).clip(0, 1))[:, None]
+            gram = columns.T @ columns
+            moment = residual @ columns + gram[:, varying] @ own
+            pooled.append(pool.add(gram / self.linear.noise, moment / self.linear.noise))
+        return pooled
 
     def _standard(self, X: np.ndarray) -> np.ndarray:
         return (X[:, self._modifiers] - self._centre) / self._spread
@@ -141,4 +180,8 @@ class AdaptiveRegression:
             X = self._tree_input(design.values)
             extra = [np.mean([booster.predict(X) for booster in self.boosters], axis=0)[:, None]]
         mean = self.linear.predict(self._expand(design, treatments, extra)[0])
-        return np.clip(mean, 0, 1) if self._logistic else mean
+        return (
+            np.clip(mean, 0, 1)
+            if self._logistic
+            else mean + self._borrowed_part(design, treatments)
+        )

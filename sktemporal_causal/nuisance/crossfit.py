@@ -1,17 +1,23 @@
 """Cross-fitted outcome regressions and weights of plans: the parts of a doubly robust estimate."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
 from ..data.cohort import Cohort
 from ..data.plans import Plan
-from .features import HistoryFeatures
+from .features import HistoryFeatures, HistoryTable
 from .iterated import IteratedRegression
 from .learners import Learner
-from .propensity import Propensity, Retention
-from .stages import decisions, stage_at
+from .propensity import KnownPropensity, Propensity, Retention, joint_probability
+from .smoothing import Course, chart_axes, smoothed_weights
+from .stages import Stage, decisions, stage_at
+
+# Effective followers of a plan from which its exact weights get a say, and all of it.
+_FEW_FOLLOWERS, _ENOUGH_FOLLOWERS = 50, 250
 
 
 @dataclass(frozen=True)
@@ -29,16 +35,40 @@ class PlanFit:
         decision; 0 for those who did not.
     residual : ndarray
         What was learnt about the outcome after that decision, less `value`; 0 where `weight` is.
+    course : Course
+        The same for patients who left the plan.
+    charts : list of ndarray
+        What `smoothed_weight` balances.
     """
 
     value: np.ndarray
     propensity: np.ndarray
     weight: np.ndarray
     residual: np.ndarray
+    course: Course
+    charts: list[np.ndarray]
 
-    def pseudo_outcome(self, max_weight: float) -> np.ndarray:
-        """Return the doubly robust outcome of the plan, with weights cut at `max_weight`, (n,)."""
-        return self.value[:, 0] + (np.minimum(self.weight, max_weight) * self.residual).sum(axis=1)
+    def pseudo_outcome(self, max_weight: float, smoothing: float = 0.0) -> np.ndarray:
+        """Return the doubly robust outcome of the plan, shape (n,).
+
+        Weights are cut at `max_weight`, and the share `smoothing` of them is `smoothed_weight`.
+        """
+        weight = np.minimum(self.weight, max_weight)
+        if smoothing:
+            weight += smoothing * (self.smoothed_weight(max_weight) - weight)
+        return self.value[:, 0] + (weight * self.course.residual).sum(axis=1)
+
+    def smoothed_weight(self, max_weight: float) -> np.ndarray:
+        """Return weights that also use those who left the plan, (n, steps); see `smoothing`."""
+        first = np.minimum(self.weight[:, 0], max_weight)
+        return smoothed_weights(self.course, first, self.value, self.propensity, self.charts)
+
+    def default_smoothing(self) -> float:
+        """Return 0 if the plan has many effective followers at every step, and 1 if few."""
+        if self.weight.shape[1] == 1:
+            return 0.0
+        followers = self.weight.sum(axis=0) ** 2 / np.maximum((self.weight**2).sum(axis=0), 1)
+        return float(np.interp(followers.min(), [_FEW_FOLLOWERS, _ENOUGH_FOLLOWERS], [1, 0]))
 
 
 def default_max_weight(n: int) -> float:
@@ -66,78 +96,165 @@ def cross_fit(
         The second also models censoring.
     n_folds, n_jobs : int
     """
-    if len(cohort) < 2 * n_folds:
-        raise ValueError(f"{n_folds} folds need {2 * n_folds} patients or more, got {len(cohort)}.")
-    features, folds = HistoryFeatures(cohort), cohort.folds(n_folds)
-    by_fold = Parallel(n_jobs=n_jobs)(
-        delayed(_fit_fold)(
-            cohort, folds == fold, plans, features, outcome_learner, treatment_learner
-        )
-        for fold in range(n_folds)
-    )
-    return [PlanFit(*np.concatenate(parts, axis=1)) for parts in zip(*by_fold, strict=True)]
+    return CrossFit(cohort, outcome_learner, treatment_learner, n_folds).follow(plans, n_jobs)
 
 
-def _fit_fold(
-    cohort: Cohort,
-    held_out: np.ndarray,
-    plans: tuple[Plan, ...],
-    features: HistoryFeatures,
-    outcome_learner: Learner,
-    treatment_learner: Learner,
-) -> list[np.ndarray]:
-    train, steps = cohort.take(np.flatnonzero(~held_out)), plans[0].steps
-    regression = IteratedRegression(train, features, outcome_learner)
-    assignment = {}
-    for step in steps:
-        stage = stage_at(train, regression.table, step, steps[-1])
-        if not stage.seen.any() or not (stage.goes_on.any() or step == steps[-1]):
-            raise ValueError(f"Too few patients are followed past step {step} to cross-fit.")
-        assignment[step] = Propensity(stage, treatment_learner), Retention(stage, treatment_learner)
-    test = np.flatnonzero(held_out)
-    results = []
-    for plan in plans:
-        result = np.empty((len(fields(PlanFit)), len(test), len(steps)))
-        for patients, shared in plan.take(test).shared(len(test)):
-            result[:, patients] = _follow(
-                cohort.take(test[patients]), shared, regression, assignment
+class CrossFit:
+    """Each fold's models, fitted when a plan first needs them and kept for the next.
+
+    The parameters are those of `cross_fit`, but patients need not reach any plan's start. With
+    `known`, no model of treatment is fitted.
+    """
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        outcome_learner: Learner,
+        treatment_learner: Learner,
+        n_folds: int,
+        known: KnownPropensity | None = None,
+    ) -> None:
+        if len(cohort) < 2 * n_folds:
+            raise ValueError(
+                f"{n_folds} folds need {2 * n_folds} patients or more, got {len(cohort)}."
             )
-        results.append(result)
-    return results
+        self.cohort, self.features, self.known = cohort, HistoryFeatures(cohort), known
+        self.membership = cohort.folds(n_folds)
+        self.folds = [
+            Fold(
+                IteratedRegression(
+                    cohort.take(np.flatnonzero(self.membership != fold)),
+                    self.features,
+                    outcome_learner,
+                ),
+                treatment_learner,
+            )
+            for fold in range(n_folds)
+        ]
 
+    @cached_property
+    def table(self) -> HistoryTable:
+        """The summaries of all histories."""
+        return self.features.summarize(self.cohort.panel)
 
-def _follow(
-    cohort: Cohort,
-    plan: Plan,
-    regression: IteratedRegression,
-    assignment: dict[int, tuple[Propensity, Retention]],
-) -> np.ndarray:
-    """Walk held-out patients through a shared plan, and return the arrays of a PlanFit."""
-    table, models = regression.features.summarize(cohort.panel), regression.models(plan)
-    value, propensity = np.full((2, len(cohort), len(plan.steps)), np.nan)
-    weight, residual = np.zeros((2, len(cohort), len(plan.steps)))
-    carried, share_of_next = np.ones(len(cohort)), np.zeros(len(cohort))
-    for position, step in enumerate(plan.steps):
-        stage = stage_at(cohort, table, step, plan.end)
-        if not len(here := stage.patients):
-            break
-        planned = decisions(cohort, plan, step)
-        value[here, position] = models[step].before.predict(stage.design, planned)
-        residual[here, position - 1] += share_of_next[here] * value[here, position]
-        treatment, retention = assignment[step]
-        propensity[here, position] = treatment.probability(stage.design, planned)
-        seen, stays = retention.probabilities(stage)
-        followed = (stage.treatments == planned).all(axis=1) & stage.seen
-        weight[here, position] = carried[here] * followed / (propensity[here, position] * seen)
-        carried[here] = np.minimum(weight[here, position] / stays, 1e100)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "table"}
 
-        # Those who go on stand in, by weight, for those who were lost after this step's outcome.
-        share_of_next[here] = stage.goes_on / stays
-        expected = value[here, position]
-        if (after := models[step].after) is not None:
-            expected = after.predict(stage.design_after, stage.treatments)
-        known = np.where(
-            np.isnan(stage.outcome), expected * (1 - share_of_next[here]), stage.outcome
+    def follow(self, plans: tuple[Plan, ...], n_jobs: int | None = None) -> list[PlanFit]:
+        """Return a PlanFit for each plan, of the patients who reach the start."""
+        cohort, steps = self.cohort, plans[0].steps
+        reach = cohort.at(steps[0])[0]
+        held_out = [reach[self.membership[reach] == fold] for fold in range(len(self.folds))]
+        done = Parallel(n_jobs=n_jobs)(
+            delayed(fold.follow)(cohort.take(test), [p.take(test) for p in plans], self.known)
+            for fold, test in zip(self.folds, held_out, strict=True)
         )
-        residual[here, position] = known - value[here, position]
-    return np.stack([value, propensity, weight, np.where(weight > 0, residual, 0.0)])
+        self.folds = [fold for fold, _ in done]
+        table, charts = self.table, []
+        for patients, rows in map(cohort.at, steps[1:]):
+            charts.append(chart_axes(np.hstack([table.filled[rows], table.static[patients]])))
+        fits = []
+        for parts in zip(*(arrays for _, arrays in done), strict=True):
+            found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            course = Course(*(found[field.name] for field in fields(Course)))
+            residual = np.where(found["weight"] > 0, course.residual, 0.0)
+            along = found["value"], found["propensity"], found["weight"]
+            fits.append(PlanFit(*along, residual, course, charts))
+        return fits
+
+
+class Fold:
+    """The models that were fitted without one fold's patients."""
+
+    def __init__(self, regression: IteratedRegression, treatment_learner: Learner) -> None:
+        self.regression, self._learner = regression, treatment_learner
+        self._propensities: dict[int, Propensity] = {}
+        self._retentions: dict[tuple[int, int], Retention] = {}
+
+    def follow(
+        self, cohort: Cohort, plans: list[Plan], known: KnownPropensity | None
+    ) -> tuple["Fold", list[dict[str, np.ndarray]]]:
+        """Return itself, as it may have been sent to a worker, and each plan's arrays."""
+        steps, n, k = plans[0].steps, len(cohort), cohort.schema.n_treatments
+        for step in steps:
+            self._fit_assignment(step, steps[-1], known)
+        walks = [_Walk(n, len(steps), k) for _ in plans]
+        groups = [[(who, p, self.regression.models(p)) for who, p in q.shared(n)] for q in plans]
+        table = self.regression.features.summarize(cohort.panel) if n else None
+        for position, step in enumerate(steps):
+            if table is None or not len(cohort.at(step)[0]):
+                break
+            stage = stage_at(cohort, table, step, steps[-1])
+            if known is None:
+                chances = self._propensities[step].chances(stage.design, stage.treatments)
+            else:
+                chances = known.chances(cohort, step)
+            retention = self._retentions[step, steps[-1]].probabilities(stage)
+            for plan, walk, shared in zip(plans, walks, groups, strict=True):
+                planned = decisions(cohort, plan.take(stage.patients), step)
+                expected = np.empty((3, len(planned)))
+                for patients, _, models in shared:
+                    some = np.isin(stage.patients, patients) if len(shared) > 1 else slice(None)
+                    if len(planned[some]):
+                        expected[:, some] = models[step].expect(stage, planned, some)
+                along = chances
+                if known is None and k > 1:
+                    along = self._propensities[step].chances(stage.design, planned)
+                propensity = joint_probability(along, planned)
+                walk.advance(position, stage, planned, expected, propensity, chances, retention)
+        return self, [walk.arrays for walk in walks]
+
+    def _fit_assignment(self, step: int, end: int, known: KnownPropensity | None) -> None:
+        if (step, end) in self._retentions:
+            return
+        train = self.regression.cohort
+        stage = self.regression.stage(step, end) if len(train.at(step)[0]) else None
+        if stage is None or not stage.seen.any() or not (stage.goes_on.any() or step == end):
+            raise ValueError(f"Too few patients are followed past step {step} to cross-fit.")
+        if known is None and step not in self._propensities:
+            self._propensities[step] = Propensity(stage, self._learner)
+        self._retentions[step, end] = Retention(stage, self._learner)
+
+
+class _Walk:
+    """The arrays of a PlanFit and its Course, filled in step by step."""
+
+    def __init__(self, n: int, steps: int, k: int) -> None:
+        self.arrays = {
+            **{name: np.full((n, steps), np.nan) for name in ("value", "propensity")},
+            **{name: np.zeros((n, steps)) for name in ("weight", "residual", "seen", "stayed")},
+            **{name: np.zeros((n, steps, k)) for name in ("deviation", "surprise")},
+        }
+        self._carried = np.ones(n)
+
+    def advance(
+        self,
+        position: int,
+        stage: Stage,
+        planned: np.ndarray,
+        expected: np.ndarray,
+        propensity: np.ndarray,
+        chances: np.ndarray,
+        retention: np.ndarray,
+    ) -> None:
+        here, (value, before, after) = stage.patients, expected
+        seen, stayed = stage.seen / retention[0], stage.goes_on / retention[1]
+        followed = (stage.treatments == planned).all(axis=1)
+        weight = self._carried[here] * followed * seen / propensity
+        self._carried[here] = np.minimum(weight * stayed, 1e100)
+        if position:
+            share = self.arrays["stayed"][here, position - 1]
+            self.arrays["residual"][here, position - 1] += share * value
+        # Those who go on stand in, by weight, for those who were lost after this step's outcome.
+        learnt = np.where(np.isnan(stage.outcome), after * (1 - stayed), stage.outcome)
+        for name, column in {
+            "value": value,
+            "propensity": propensity,
+            "weight": weight,
+            "residual": (learnt - before) * stage.seen,
+            "deviation": stage.treatments - planned,
+            "surprise": stage.treatments - chances,
+            "seen": seen,
+            "stayed": stayed,
+        }.items():
+            self.arrays[name][here, position] = column

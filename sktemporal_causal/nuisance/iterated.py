@@ -10,11 +10,14 @@ import numpy as np
 from ..data import Panel
 from ..data.cohort import Cohort
 from ..data.plans import Plan
-from .features import HistoryFeatures, HistoryTable
+from .adaptive import AdaptiveRegression
+from .features import Design, HistoryFeatures, HistoryTable
 from .learners import Learner, Regression
-from .stages import decisions, stage_at
+from .pooling import ModifierPool
+from .stages import Stage, decisions, is_never, never, stage_at
 
-_MOST_CACHED_VALUES = 30_000_000
+_MOST_CACHED_VALUES = 15_000_000
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,43 @@ class StageModels:
         Given also this step's outcome. Needed only where patients drop out after it.
     residual : ndarray of shape (m,)
         What `before` left of the target of each training patient at this step; 0 if censored.
+    target : ndarray of shape (m,)
+        NaN if censored.
     """
 
     before: Regression
     after: Regression | None
     residual: np.ndarray
+    target: np.ndarray
+
+    def expect(self, stage: Stage, planned: np.ndarray, some: np.ndarray | slice) -> np.ndarray:
+        """Return `before` as planned, `before` as given, and `after` for some of a stage."""
+        design, given = stage.design[some], stage.treatments[some]
+        before = after = self.before.predict(design, given)
+        if self.after is not None:
+            after = self.after.predict(stage.design_after[some], given)
+        return np.stack([self.before.predict(design, planned[some]), before, after])
+
+
+@dataclass(frozen=True)
+class _Shifted:
+    """A regression, plus a constant and perhaps another regression."""
+
+    base: Regression
+    constant: float
+    gap: Regression | None
+
+    def predict(self, design: Design, treatments: np.ndarray) -> np.ndarray:
+        mean = self.base.predict(design, treatments) + self.constant
+        return mean if self.gap is None else mean + self.gap.predict(design, treatments)
 
 
 class IteratedRegression:
     """Expected outcomes under any plan, from regressions that are fitted when first needed.
 
-    Plans that agree on their last steps share the regressions of those steps.
+    Plans that agree on their last steps share the regressions of those steps. A continuous
+    outcome is regressed only for never treating. Other plans add a regression of how their targets
+    differ from that plan's: the outcome's noise cancels there, and so stays out of effects.
 
     Parameters
     ----------
@@ -60,19 +89,23 @@ class IteratedRegression:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "table"}
 
+    def stage(self, step: int, end: int) -> Stage:
+        """Return the training patients at `step`, on the way to the outcome after `end`."""
+        return stage_at(self.cohort, self.table, step, end)
+
     def models(self, plan: Plan) -> dict[int, StageModels]:
         """Return the regressions of each step of a plan that all patients share."""
         if len(self._fitted) * len(self.cohort) > _MOST_CACHED_VALUES:
             self._fitted.clear()
+        base = {} if self.cohort.schema.binary or is_never(plan) else self.models(never(plan))
         models: dict[int, StageModels] = {}
         # A rule is known by what it decides, as the same function may later decide otherwise.
         key, following = blake2b(str(plan.end).encode()), None
         for step in reversed(plan.steps):
             if key.digest() not in self._fitted:
-                later = (
-                    None if following is None else self._swap(models[step + 1], step + 1, following)
+                self._fitted[key.digest()] = self._fit(
+                    step, plan.end, models.get(step + 1), following, base.get(step)
                 )
-                self._fitted[key.digest()] = self._fit(step, plan.end, later)
             models[step] = self._fitted[key.digest()]
             if step > plan.start:
                 following = decisions(self.cohort, plan, step)
@@ -86,20 +119,38 @@ class IteratedRegression:
         design = self.table.at(self.cohort.at(step)[1])
         return models.before.predict(design, planned) + models.residual
 
-    def _fit(self, step: int, end: int, later: np.ndarray | None) -> StageModels:
-        stage = stage_at(self.cohort, self.table, step, end)
-        fit = partial(self.learner.fit, probability=self.cohort.schema.binary)
+    def _fit(
+        self,
+        step: int,
+        end: int,
+        later: StageModels | None,
+        following: np.ndarray | None,
+        base: StageModels | None,
+    ) -> StageModels:
+        stage, binary = self.stage(step, end), self.cohort.schema.binary
+        fit = partial(self.learner.fit, probability=binary)
         target, treatments, after = stage.outcome.copy(), stage.treatments, None
-        if later is not None:
-            target[stage.goes_on] = later
+        if later is not None and following is not None:
+            target[stage.goes_on] = self._swap(later, step + 1, following)
         if stage.lost_later.any():
             design, stay, lost = stage.design_after, stage.goes_on, stage.lost_later
             after = fit(design[stay], treatments[stay], target[stay])
             target[lost] = after.predict(design[lost], treatments[lost])
         seen = slice(None) if stage.seen.all() else stage.seen
-        before = fit(stage.design[seen], treatments[seen], target[seen])
+        design, given = stage.design[seen], treatments[seen]
+        before: Regression
+        if base is None:
+            pools = [ModifierPool()] * given.shape[1] if step > 0 and not binary else None
+            if later is not None and isinstance(later.before, AdaptiveRegression):
+                pools = later.before.pools
+            before = fit(design, given, target[seen], pools=pools)
+        else:
+            gap = (target - base.target)[seen]
+            varies = gap.std() > _ROUNDING * target[seen].std()
+            model = fit(design, given, gap - gap.mean()) if varies else None
+            before = _Shifted(base.before, gap.mean(), model)
         residual = np.nan_to_num(target - before.predict(stage.design, treatments))
-        return StageModels(before, after, residual)
+        return StageModels(before, after, residual, target)
 
     def predict(self, history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:
         """Return the expected outcomes of histories that end at the plans' start, (plans, n)."""

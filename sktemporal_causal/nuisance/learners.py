@@ -11,6 +11,7 @@ from sklearn.pipeline import Pipeline
 from ..randomness import seeded_clone
 from .adaptive import AdaptiveRegression
 from .features import Design
+from .pooling import ModifierPool
 
 
 class Regression(Protocol):
@@ -43,13 +44,15 @@ class Learner:
         *,
         probability: bool = False,
         weight: np.ndarray | None = None,
+        pools: list[ModifierPool] | None = None,
     ) -> Regression:
         """Fit y (m,) on histories (m, p) and treatments (m, k).
 
-        With `probability`, the predictions lie between 0 and 1.
+        With `probability`, the predictions lie between 0 and 1. Only the default model uses
+        `pools`.
         """
         if self.model is None:
-            return AdaptiveRegression(design, treatments, y, weight, probability)
+            return AdaptiveRegression(design, treatments, y, weight, probability, pools)
         model = seeded_clone(self.model, self.seed) if np.ptp(y) > 0 else DummyRegressor()
         return StockRegression(model, design, treatments, y, weight, probability)
 

@@ -1,12 +1,24 @@
 """The probabilities of being treated, and of staying under observation, at one step."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
+from ..data.arrays import as_floats
+from ..data.cohort import Cohort
+from ..data.plans import History
 from .features import Design
 from .learners import Learner
 from .stages import Stage
 
 LEAST_PROBABILITY = 1e-6
+
+
+def joint_probability(chances: np.ndarray, treatments: np.ndarray) -> np.ndarray:
+    """Return the probability of exactly these treatments from each one's chance, both (m, k)."""
+    joint = np.where(treatments == 1, chances, 1 - chances).prod(axis=1)
+    return np.maximum(joint, LEAST_PROBABILITY)
 
 
 class Propensity:
@@ -19,13 +31,68 @@ class Propensity:
             for j in range(given.shape[1])
         ]
 
+    def chances(self, design: Design, treatments: np.ndarray) -> np.ndarray:
+        """Return the chance of each treatment, given those before it in `treatments`, (m, k)."""
+        return np.column_stack(
+            [model.predict(design, treatments[:, :j]) for j, model in enumerate(self._models)]
+        )
+
     def probability(self, design: Design, treatments: np.ndarray) -> np.ndarray:
         """Return the probability of exactly these treatments (m, k), shape (m,)."""
-        joint = np.ones(len(design))
-        for j, model in enumerate(self._models):
-            treated = model.predict(design, treatments[:, :j])
-            joint *= np.where(treatments[:, j] == 1, treated, 1 - treated)
-        return np.maximum(joint, LEAST_PROBABILITY)
+        return joint_probability(self.chances(design, treatments), treatments)
+
+
+@dataclass(frozen=True)
+class KnownPropensity:
+    """Chances of treatment that the study's design fixed.
+
+    They are read from the charts whenever needed, so no split or resampling can misalign them.
+
+    Attributes
+    ----------
+    source : float, str, a sequence of k of those, or callable
+        A constant, the name of a column, or a function of a `History`.
+    """
+
+    source: Any
+
+    def chances(self, cohort: Cohort, step: int) -> np.ndarray:
+        """Return the chance of each treatment for the patients who reach `step`, shape (m, k)."""
+        rows = cohort.at(step)[1]
+        given = cohort.treatments[rows]
+        if 0 <= step < cohort.schema.first_treated:
+            return np.zeros_like(given)
+        chances = self._read(History(cohort.history(step)), given.shape[1])
+        possible = (chances >= 0) & (chances <= 1) & (chances != 1 - given)
+        for patient, j in np.argwhere(~possible)[:1]:
+            raise ValueError(
+                f"propensity must be the probability of treatment, but is {chances[patient, j]:g} "
+                f"for {cohort.panel.describe_row(rows[patient])}, who had {given[patient, j]:g}."
+            )
+        return chances
+
+    def _read(self, history: History, k: int) -> np.ndarray:
+        if callable(self.source):
+            chances = as_floats(self.source(history), "The result of propensity")
+            chances = chances[:, None] if chances.ndim == 1 else chances
+        else:
+            parts = self.source if np.ndim(self.source) else [self.source] * k
+            if len(parts) != k:
+                raise ValueError(
+                    f"propensity has {len(parts)} entries for {k} treatment(s). Put values that "
+                    "differ between patients in a column of X, and pass that column's name."
+                )
+            try:
+                read = [history[p] if isinstance(p, str) else float(p) for p in parts]
+            except KeyError as error:
+                raise ValueError(f"propensity must name a column of X. {error.args[0]}") from None
+            chances = np.column_stack([np.broadcast_to(column, len(history)) for column in read])
+        if chances.shape not in ((), (len(history), 1), (len(history), k)):
+            raise ValueError(
+                f"propensity must return one probability a patient; got shape {chances.shape} for "
+                f"{len(history)} patients."
+            )
+        return np.broadcast_to(chances, (len(history), k))
 
 
 class Retention:

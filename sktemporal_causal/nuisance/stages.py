@@ -63,3 +63,14 @@ def stage_at(cohort: Cohort, table: HistoryTable, step: int, end: int) -> Stage:
 def decisions(cohort: Cohort, plan: Plan, step: int) -> np.ndarray:
     """Return what a shared plan gives those of `cohort` who reach `step`, shape (m, k)."""
     return plan.at(step, len(cohort.at(step)[0]), lambda: cohort.history(step))
+
+
+def never(plan: Plan) -> Plan:
+    """Return the plan that gives no treatment on the same steps."""
+    values = np.zeros((1, len(plan.steps), plan.n_treatments))
+    return Plan("never treating", plan.start, plan.end, plan.n_treatments, values)
+
+
+def is_never(plan: Plan) -> bool:
+    """Tell whether a plan is a fixed one that gives no treatment."""
+    return plan.values is not None and not plan.values.any()
