@@ -82,9 +82,8 @@ def main() -> None:
             sort = seconds(partial(table.sort_values, ["patient", "date"]))
             read = seconds(partial(from_long, table, **roles, outcome_timing="before", **extra))
             results.setdefault(name, []).append((sort, read))
-    print(
-        "| Table | pandas sort (s) | `from_long` (s) | Ratio (range over seeds) |\n|---|---|---|---|"
-    )
+    print("| Table | pandas sort (s) | `from_long` (s) | Ratio (range over seeds) |")
+    print("|---|---|---|---|")
     for name, pairs in results.items():
         sorts, reads = np.transpose(pairs)
         ratios = reads / sorts
