@@ -80,7 +80,8 @@ class Export:
         return self._convert(name, values.astype(float).mask(values.isin(_NOT_COLLECTED)))
 
     def _levels(self, name: str) -> pd.Series:
-        levels = pd.Series(self._cells[name].cat.categories, dtype=object).str.strip()
+        levels = pd.Series(self._cells[name].cat.categories, dtype=object)
+        levels = levels.str.normalize("NFKC").str.strip()
         return levels.mask(levels.isin(["", ".", "-4"]))
 
     def _convert(self, name: str, levels: pd.Series) -> pd.Series:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -12,13 +13,15 @@ from ._nacc_export import Export
 
 ExtraColumns = Mapping[str, tuple[float, float] | None]
 
+_BARRED = list(code_table("nacc_barred").itertuples())
 _DEMENTIA = 4
+_DRUG_COLUMNS = 40
 _FIRST_VERSION_WITHOUT_DRUG_NAMES = 4
 
 
 def barred_because(column: str, treatment: str) -> str | None:
     """Say why a column must not be a covariate, if so."""
-    for rule in code_table("nacc_barred").itertuples():
+    for rule in _BARRED:
         if rule.treatment in ("any", treatment) and re.fullmatch(rule.pattern, column):
             return rule.reason
     return None
@@ -34,14 +37,16 @@ def covariates(
     export: Export, table: pd.DataFrame, extra: ExtraColumns
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the time-varying and the static columns, both with a row a visit."""
-    varying, static, absent = {}, {}, []
+    varying: dict[str, pd.Series] = {}
+    static: dict[str, pd.Series] = {}
+    absent = []
     participant = pd.factorize(export.ids)[0]
     for entry in table.itertuples():
         sources = [name for name in (entry.column, entry.newer_name) if name in export]
         if not sources:
             absent.append(entry.column)
             continue
-        values = export.numbers(sources[0]).fillna(export.numbers(sources[-1]))
+        values = reduce(pd.Series.fillna, map(export.numbers, sources))
         # Missing codes differ by column (88 is a valid pulse), but always lie outside its range.
         if pd.isna(entry.levels):
             values = values.where(values.between(entry.low, entry.high))
@@ -81,6 +86,12 @@ def treated(export: Export, treatment: str, column: str) -> pd.Series:
             f"{export.path} has no columns DRUG1 to DRUG40, which name the statins. "
             "treatment='lipid_lowering' needs only NACCLIPL, but also counts other such drugs."
         )
+    if len(export.drug_columns) < _DRUG_COLUMNS:
+        warnings.warn(
+            f"{export.path} has only {len(export.drug_columns)} of the columns DRUG1 to DRUG40. "
+            "A statin listed in one of the others counts as not taken.",
+            stacklevel=3,
+        )
     # Whole names, as nystatin, cilastatin and pentostatin are no statins.
     statins = "|".join(code_table("nacc_statins")["name"])
     statin, named = (
@@ -94,7 +105,7 @@ def treated(export: Export, treatment: str, column: str) -> pd.Series:
 
 
 def alzheimer_dementia(export: Export) -> pd.Series:
-    """Return whether each visit finds dementia due to Alzheimer's disease; NaN if it cannot tell."""
+    """Return whether each visit finds Alzheimer's dementia, and NaN where it cannot tell."""
     status, cause = export.numbers("NACCUDSD"), export.numbers("NACCALZD")
     known = status.isin([1, 2, 3, 8]) | ((status == _DEMENTIA) & cause.isin([0, 1]))
     return ((status == _DEMENTIA) & (cause == 1)).astype(float).where(known)
