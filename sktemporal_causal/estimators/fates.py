@@ -6,6 +6,9 @@ import numpy as np
 
 from ..data.cohort import Cohort
 
+# With fewer outcomes than this at a plan's last step, its regression borrows from other steps.
+FEWEST_OUTCOMES = 10
+
 
 @dataclass(frozen=True)
 class Fates:
@@ -45,6 +48,11 @@ class Fates:
         seen = ~is_last | ~np.isnan(outcome) | ~np.isnan(final)
         ends = np.where(early & seen, ~np.isnan(final), np.nan)
         return cls(decides, outcome, ~is_last, ends, final)
+
+    @property
+    def outcome_or_final(self) -> np.ndarray:
+        """Whichever outcome follows each row, shape (rows,)."""
+        return np.where(np.isnan(self.outcome), self.final, self.outcome)
 
 
 def outcome_path(outcome: np.ndarray, ends: np.ndarray, final: np.ndarray) -> np.ndarray:

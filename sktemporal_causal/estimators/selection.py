@@ -39,7 +39,7 @@ class Candidates:
     def linear(
         self, y: np.ndarray, kept: np.ndarray, allowed: np.ndarray | None = None
     ) -> LinearFit:
-        """Fit y (m,) on the `kept` columns and on what helps among the `allowed`; both are flags."""
+        """Fit y (m,) on the `kept` columns and on what helps among the `allowed` (flags)."""
         level = float(np.average(y, weights=self.weight))
         spread = float(np.average((y - level) ** 2, weights=self.weight))
         if np.ptp(y) == 0:

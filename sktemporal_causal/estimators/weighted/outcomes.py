@@ -15,7 +15,7 @@ from ...nn.batching import Sequences
 from ...nn.recurrent import PlanModel, by_row, in_float64
 from ...nuisance.crossfit import default_max_weight
 from ...nuisance.features import HistoryFeatures
-from ..fates import Fates, outcome_path
+from ..fates import FEWEST_OUTCOMES, Fates, outcome_path
 from ..selection import leading
 from .reading import Reading
 from .structural import StructuralRegression
@@ -23,7 +23,6 @@ from .weights import Weights
 from .windows import Windows
 
 _OUTCOME, _ENDS, _FINAL = range(3)
-_FEWEST_OUTCOMES = 10
 _STARTS_A_PATIENT = 3
 # Gradient descent suffers from heavy weights, and the regressions remove what this cap leaves.
 _NETWORK_CAP = 5.0
@@ -100,9 +99,7 @@ class WeightedOutcomes:
                 starts[:, 0] = np.minimum(start, panel.lengths - 1)
         windows = self._recorded((panel.first_rows[:, None] + starts).ravel(), panel.shape[1])
         targets = np.column_stack([fates.outcome, fates.ends, fates.final])
-        factual = np.where(np.isnan(fates.outcome), fates.final, fates.outcome)
-        if cohort.schema.per_step:
-            factual = fates.outcome
+        factual = fates.outcome if cohort.schema.per_step else fates.outcome_or_final
         if not cohort.schema.binary:
             targets[:, ::2] = self.features.outcome.transform(targets[:, ::2])
             factual = self.features.outcome.transform(factual)
@@ -155,10 +152,10 @@ class WeightedOutcomes:
         used = ~np.isnan(y)
         if kind == _OUTCOME and end < self.cohort.schema.n_steps:
             at_end = used & (windows.lag == end - start)
-            if at_end.sum() >= _FEWEST_OUTCOMES:
+            if at_end.sum() >= FEWEST_OUTCOMES:
                 used = at_end
             else:
-                y = np.where(used, y, fates.final[windows.rows])
+                y = fates.outcome_or_final[windows.rows]
                 used = ~np.isnan(y)
         if not used.any():
             if kind == _OUTCOME:
