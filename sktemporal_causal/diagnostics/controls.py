@@ -1,0 +1,155 @@
+"""Refit an estimator where the true effect is known to be 0."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from ..data import Panel, make_target, ragged
+from ..data.cohort import Cohort
+from ..data.inputs import as_panel, read_outcomes, read_treatments
+from ..data.schema import LAST
+from ..data.training import read_cohort
+from ..nuisance.features import HistoryFeatures
+from ..nuisance.learners import Learner
+from ..randomness import make_rng
+from .asking import Asked, column_of
+from .averages import as_row
+from .reference import crude_difference
+
+
+def placebo_test(
+    estimator: Any,
+    X: Any,
+    A: Any,
+    y: Any = None,
+    *,
+    alpha: float = 0.05,
+    random_state: Any = 0,
+    **question: Any,
+) -> pd.DataFrame:
+    """Refit on a made-up treatment that follows the chart as the real one does, but does nothing.
+
+    The placebo is confounded by the chart, so an estimator that adjusts too little, or corrects for
+    hidden confounding that is not there, finds an effect. It cannot reveal a hidden confounder of
+    the real treatment: `negative_control` can.
+
+    Parameters
+    ----------
+    estimator : fitted estimator, pipeline or search
+        A clone is fitted, with a search's best parameters.
+    X, A, y : array-like
+        As in ``fit``.
+    alpha : float
+    random_state : int, generator or None
+        Decides the placebo.
+    **question
+        ``T0``, ``T1``, ``start`` and ``horizon``, as in the estimator's ``effect``.
+
+    Returns
+    -------
+    result : DataFrame
+        One row: the ``crude`` difference, the average ``effect`` with its interval and ``pvalue``,
+        and whether it ``passed``, that is, whether the interval holds 0.
+    """
+    asked, rng = Asked(estimator, X, A, y, **question), make_rng(random_state)
+    cohort = read_cohort(X, asked.A, asked.y).shuffled(rng)
+    drawn, given = _draw_placebo(cohort, rng), read_treatments(asked.A, as_panel(X))
+    placebo = given.rows.copy()
+    if given.lengths is None:
+        placebo[cohort.positions] = drawn[cohort.panel.last_rows]
+        placebo = placebo[:, 0] if placebo.shape[1] == 1 else placebo
+    else:
+        firsts = ragged.first_rows(given.lengths)[cohort.positions]
+        placebo[ragged.leading_rows(firsts, cohort.panel.lengths)] = drawn
+        placebo = ragged.unflatten(placebo, given.lengths)
+    return _refit(asked, "placebo", X, placebo, asked.y, alpha)
+
+
+def _draw_placebo(cohort: Cohort, rng: np.random.Generator) -> np.ndarray:
+    """Draw each decision from the real one's model, given the placebo's own past: (rows, k)."""
+    schema, features = cohort.schema, HistoryFeatures(cohort)
+    real, drawn = features.summarize(cohort.panel), cohort.treatments.copy()
+    steps = [LAST] if schema.single_decision else range(schema.first_treated, cohort.panel.shape[1])
+    for step in steps:
+        rows = cohort.at(step)[1]
+        design, given = real.at(rows), cohort.treatments[rows]
+        history = features.summarize(cohort.panel.replace(treatments=drawn)).at(rows)
+        for j in range(schema.n_treatments):
+            model = Learner().fit(design, given[:, :j], given[:, j], probability=True)
+            drawn[rows, j] = rng.random(len(rows)) < model.predict(history, drawn[rows, :j])
+    return drawn
+
+
+def negative_control(
+    estimator: Any, X: Any, A: Any, control: Any, *, alpha: float = 0.05, **question: Any
+) -> pd.DataFrame:
+    """Refit on an outcome that the treatment cannot change. An effect on it is bias.
+
+    A good control shares the real outcome's confounders, and does not itself sway the decisions.
+
+    Parameters
+    ----------
+    estimator : fitted estimator, pipeline or search
+        A clone is fitted, with a search's best parameters.
+    X, A : array-like
+        As in ``fit``.
+    control : array-like of shape (n,) or (n, T), or str
+        The outcome. A name takes that column's latest value at the start, which no later treatment
+        can have changed, and hides the column from the estimator.
+    alpha : float
+    **question
+        ``T0``, ``T1``, ``start`` and ``horizon``, as in the estimator's ``effect``.
+
+    Returns
+    -------
+    result : DataFrame
+        As for `placebo_test`, in the control's units.
+    """
+    asked, name = Asked(estimator, X, A, **question), "control"
+    panel, parsed = as_panel(X), asked.parsed()
+    if asked.A is None:
+        raise ValueError("A is None, but a negative control needs the treatments.")
+    if isinstance(control, str):
+        name, control = control, column_of(asked.chart_at_start(), control, "control")
+        if name in panel.categories:
+            raise ValueError(f"control={name!r} holds text. Pass its values as numbers.")
+        panel = _without(panel, name)
+    elif len(control) != len(panel):
+        raise ValueError(f"control has {len(control)} patients but X has {len(panel)}.")
+    outcomes = read_outcomes(control, panel)
+    if outcomes.lengths is not None:
+        return _refit(asked, name, X, asked.A, control, alpha)
+
+    # One value a patient counts as the end of follow-up, so follow-up is cut where the plans end.
+    charts, treatments = parsed.charts.decided(), asked.A
+    lengths = charts.lengths
+    if not charts.schema.single_decision:
+        lengths = np.minimum(lengths, parsed.groups[-1][2][0].end + 1)
+        kept = charts.panel.head(np.maximum(lengths, 1))
+        assert kept.treatments is not None
+        treatments = ragged.unflatten(kept.treatments, kept.lengths)
+    values = np.where(lengths > 0, outcomes.rows, np.nan)
+    return _refit(asked, name, panel.head(np.maximum(lengths, 1)), treatments, values, alpha)
+
+
+def _without(panel: Panel, name: str) -> Panel:
+    changing, static = (
+        [n != name for n in names] for names in (panel.feature_names, panel.static_names)
+    )
+    return panel.replace(
+        values=panel.values[:, changing],
+        static=panel.static[:, static],
+        feature_names=tuple(n for n in panel.feature_names if n != name),
+        static_names=tuple(n for n in panel.static_names if n != name),
+        named=True,
+    )
+
+
+def _refit(asked: Asked, name: str, X: Any, A: Any, y: Any, alpha: float) -> pd.DataFrame:
+    fitted = clone(asked.estimator).fit(X, make_target(A, y))
+    average = Asked(fitted, X, A, y, **asked.question).inference().population_summary()
+    row = {"crude": crude_difference(X, A, y, **asked.question)} | as_row(average, "effect", alpha)
+    verdict = {"pvalue": average.pvalue(), "passed": average.pvalue() >= alpha}
+    return pd.DataFrame(row | verdict, index=[name])

@@ -1,0 +1,78 @@
+"""Effects for patients whom the estimator has not learnt from."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.utils import _safe_indexing
+
+from ..data import Panel, make_target
+from .asking import Asked, no_repeated_warnings
+from .reference import Reference
+
+_AUTO_FOLDS = 5
+_MOST_SEEN_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Predictions for the m patients of a Reference, in its order.
+
+    Attributes
+    ----------
+    effect : ndarray of shape (m,)
+    biases : ndarray of shape (2, m)
+        The hidden bias under T1 and under T0.
+    folds : ndarray of shape (m,)
+        Which fit made each prediction.
+    """
+
+    effect: np.ndarray
+    biases: np.ndarray
+    folds: np.ndarray
+
+
+def predict_held_out(asked: Asked, reference: Reference, cv: Any) -> HeldOut:
+    """Ask the estimator as it is, or clones of it that are fitted on the other folds."""
+    if cv not in ("auto", "prefit") and not (isinstance(cv, Integral) and int(cv) >= 2):
+        raise ValueError(f"cv must be 'auto', 'prefit' or a number of folds from 2 on, got {cv!r}.")
+    where = reference.cohort.positions
+    if cv == "auto":
+        cv = _AUTO_FOLDS if _seen_share(asked, reference) > _MOST_SEEN_SHARE else "prefit"
+    if cv == "prefit":
+        return HeldOut(*_predict(asked, where), np.zeros(len(where), dtype=int))
+    folds, target = reference.cohort.folds(cv), make_target(asked.A, asked.y)
+    effect, biases = np.empty(len(where)), np.empty((2, len(where)))
+    for fold in range(cv):
+        test = folds == fold
+        train = np.setdiff1d(np.arange(len(target)), where[test])
+        fitted = clone(asked.estimator).fit(_safe_indexing(asked.X, train), target[train])
+        plans = {plan.name: plan.rule or plan.take(test).values for plan in reference.plans}
+        patients = _safe_indexing(asked.X, where[test]), target[where[test]]
+        part = Asked(fitted, *patients, **asked.question | plans)
+        effect[test], biases[:, test] = _predict(part, slice(None))
+    return HeldOut(effect, biases, folds)
+
+
+def _predict(asked: Asked, patients: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+    with no_repeated_warnings():
+        return asked.effect()[patients], asked.hidden_biases()[:, patients]
+
+
+def _seen_share(asked: Asked, reference: Reference) -> float:
+    """Return the share of patients who have a training patient's first chart and outcome."""
+    trained, where = asked.model.cohort_, reference.cohort.positions
+    known = _keys(trained.panel, trained.outcome(reference.steps[-1]))
+    batches = asked.parsed().charts.batches(where, np.ones_like(where), with_last_treatment=False)
+    outcomes = pd.Series(reference.outcome, index=where)
+    keys = [_keys(panel, outcomes[some].to_numpy()) for some, panel in batches]
+    return float(np.isin(np.concatenate(keys), known).mean())
+
+
+def _keys(panel: Panel, outcome: np.ndarray) -> np.ndarray:
+    rows = np.column_stack([panel.values[panel.first_rows], panel.static, outcome])
+    rows = np.nan_to_num(rows.astype(np.float32), nan=np.pi)
+    return pd.util.hash_pandas_object(pd.DataFrame(rows), index=False).to_numpy()

@@ -1,0 +1,18 @@
+"""Plots as scikit-learn style Display classes. Drawing needs the ``plot`` extra."""
+
+from .checks import EffectCalibrationDisplay, SensitivityDisplay
+from .effects import EffectDistributionDisplay, SubgroupDisplay, TrajectoryDisplay
+from .training import TrainingCurveDisplay
+from .weights import BalanceDisplay, OverlapDisplay, PropensityDisplay
+
+__all__ = [
+    "BalanceDisplay",
+    "EffectCalibrationDisplay",
+    "EffectDistributionDisplay",
+    "OverlapDisplay",
+    "PropensityDisplay",
+    "SensitivityDisplay",
+    "SubgroupDisplay",
+    "TrainingCurveDisplay",
+    "TrajectoryDisplay",
+]
