@@ -106,11 +106,11 @@ def icu(seed, hidden):
     charts = charts[rng.choice(measured, N_TRAIN + N_TEST, replace=False)]
     X, untreated, n = charts[:, :5], charts[:, 5, driver], len(charts)
     latest = np.nan_to_num(ragged.carry_forward(X.reshape(n * 5, -1), np.full(n, 5)))[4::5]
-    A = (rng.random(n) < expit(1.5 * latest[:, driver])).astype(float)
+    A = (rng.random(n) < expit(2 * latest[:, driver])).astype(float)
     shape = [lambda u: u.clip(-3, 3), np.tanh, np.sign][seed // 2 % 3]
     effect = -0.5 + 0.4 * shape(latest[:, modifier])
     if hidden:
-        readings = X[:, :, [driver]] + rng.uniform(0.8, 1.2, 4) * rng.normal(size=(n, 5, 4))
+        readings = X[:, :, [driver]] + rng.uniform(1.0, 1.5, 3) * rng.normal(size=(n, 5, 3))
         X = np.concatenate([np.delete(X, driver, axis=2), readings], axis=2)
     return Bunch(X=X, A=A, y=untreated + A * effect, effect=effect)
 

@@ -19,8 +19,11 @@ from .terms import Term, Terms, chart_terms
 
 _BATCH_ROWS = 40_000
 _STRUCTURE_ROWS = 80_000
-_MOST_FREE_PATHS = 600
-_ROUGH, _FINE = 8.0, 0.5  # log-likelihood left to gain
+_MOST_FREE_PATHS = 200
+# How much log-likelihood a climb may leave, and the most steps that it may take.
+_ROUGH, _FINE = (20.0, 8), (0.5, 20)
+_WORTH_A_CLIMB = 200.0
+_RARELY_MEASURED = 0.08
 _OWN_LAST_VALUE = Term("chart", span=1)
 
 
@@ -55,7 +58,7 @@ def fit_core(
     builder = _Builder(coder, sample, n_latent, direct)
     builder.climb(sample, _ROUGH)
     beliefs = builder.beliefs()
-    if builder.add_chart_paths(beliefs) > 20 * _ROUGH:
+    if builder.add_chart_paths(beliefs) > _WORTH_A_CLIMB:
         builder.climb(sample, _ROUGH)
         beliefs = builder.beliefs()
     evidence = builder.add_choices(beliefs, hidden, direct)
@@ -127,6 +130,10 @@ class _Builder:
             "choice_paths": torch.zeros(1, 0, self.k_given),
         }
         variances = {name: torch.full_like(weight, 4.0) for name, weight in weights.items()}
+        rare = torch.from_numpy(
+            coder.measured_share < _RARELY_MEASURED * coder.measured_share.max(initial=0)
+        )
+        weights["loadings"][:, rare] = variances["loadings"][:, rare] = 0
         variances["shock"] = variances["shock"].tril()
         variances["log_noise"] *= 10
         variances["log_rate"] *= coder.irregular
@@ -150,9 +157,9 @@ class _Builder:
         ] = True
         shrunk["chart_paths"] &= variances["chart_paths"] > 0
 
-    def climb(self, batches: list[Batch], tolerance: float) -> None:
+    def climb(self, batches: list[Batch], effort: tuple[float, int]) -> None:
         likelihood = likelihood_of(self.model, batches, self.freedom)
-        self.model.weights = maximise(likelihood, self.model.weights, tolerance)
+        self.model.weights = maximise(likelihood, self.model.weights, *effort)
 
     def beliefs(self) -> list[Beliefs]:
         model = self.model

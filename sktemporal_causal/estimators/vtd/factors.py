@@ -7,6 +7,8 @@ from scipy import linalg
 from .filtering import LEAST_CHART_NOISE, Weights
 
 _LEAST_UNIQUENESS = 0.01
+# A column that starts without any error of its own pins the state, and stalls the climb.
+_LARGEST_START = 0.96
 
 
 def pairwise_moments(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,7 +42,7 @@ def factor_analysis(residuals: np.ndarray, most: int) -> tuple[np.ndarray, np.nd
             break
         best, uniqueness, best_cost = loadings, trial, cost
     boost = (size / counts.max(axis=1, initial=1)) ** 0.5
-    best = best * np.minimum(boost, 0.995 / (np.linalg.norm(best, axis=1) + 1e-9))[:, None]
+    best = best * np.minimum(boost, _LARGEST_START / (np.linalg.norm(best, axis=1) + 1e-9))[:, None]
     return best * scale[:, None], (1 - (best**2).sum(axis=1)) * scale**2
 
 

@@ -105,7 +105,8 @@ def run_filter(
 
     The networks' parts are optional: ``batch["chart_shift"]`` (n, T, d) moves the expected chart,
     ``batch["tilt"]`` (n, T, k) is further evidence about the state, and ``bend(state, t)`` (n, k)
-    is added to the state's change.
+    is added to the state's change. With ``batch["probe_chart"]`` and ``batch["probe_treatment"]``,
+    beliefs still follow the real history, but the likelihood is that of the probes.
     """
     n, steps, _ = batch["chart"].shape
     loadings = weights["loadings"]
@@ -118,6 +119,10 @@ def run_filter(
     outer = (loadings[..., None] * loadings[:, :, None]).flatten(2)
     information = _by_step(apply(precision, outer).unflatten(2, (k, k)))
     evidence = _by_step(apply(precision * surprise, loadings))
+    scored, probed = surprise, "probe_chart" in batch
+    if probed:
+        scored = surprise + (batch["probe_chart"] - batch["chart"])
+        probes = _by_step(apply(precision * scored, loadings))
     drifts = _by_step(apply(batch["drift_inputs"], weights["drift"]))
     direct = _by_step(apply(batch["choice_inputs"], weights["choice_paths"]))
     given, decided = _by_step(batch["treatment"]), _by_step(batch["decided"].to(surprise))
@@ -140,10 +145,13 @@ def run_filter(
     means, fitted, costs, covariances, links, logits = [], [], [], [], [], []
     for t in range(steps):
         covariance, shrinkage = invert(inverse + information[t])
-        move = times_vector(covariance, evidence[t] - times_vector(information[t], mean))
+        predicted, expected = mean, times_vector(information[t], mean)
+        move = times_vector(covariance, evidence[t] - expected)
+        mean = predicted + move
+        if probed:
+            move = times_vector(covariance, probes[t] - expected)
         costs.append(volume + shrinkage + (move * times_vector(inverse, move)).sum(dim=0))
-        predicted, mean = mean, mean + move
-        fitted.append(mean)
+        fitted.append(predicted + move)
         if tilts is not None:
             mean = mean + times_vector(covariance, tilts[t])
         charted = mean
@@ -176,14 +184,14 @@ def run_filter(
         links.append((cross, inverse))
 
     # Measuring the misfit at the updated mean avoids a difference of two large numbers.
-    misfit = surprise - apply(torch.stack(fitted).permute(2, 0, 1), loadings.mT)
+    misfit = scored - apply(torch.stack(fitted).permute(2, 0, 1), loadings.mT)
     counts = torch.stack([measured[:, 0], measured[:, 1:].sum(dim=1)], dim=1)
     cost = (precision * misfit**2).sum(dim=(1, 2)) + (counts * (2 * math.pi * noise).log()).sum(
         dim=(1, 2)
     )
     log_odds = torch.stack(logits).view(steps, -1, n).permute(2, 0, 1)
     choices = functional.binary_cross_entropy_with_logits(
-        log_odds, batch["treatment"], reduction="none"
+        log_odds, batch["probe_treatment" if probed else "treatment"], reduction="none"
     )
     log_likelihood = -(cost + torch.stack(costs).sum(dim=0)) / 2
     log_likelihood = log_likelihood - (choices.sum(dim=2) * batch["decided"]).sum(dim=1)

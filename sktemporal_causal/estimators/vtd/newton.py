@@ -1,8 +1,9 @@
-"""Second-order maximisation of the likelihood, from each patient's own gradient.
+"""Second-order maximisation of the likelihood, by Fisher scoring.
 
-The covariance of those gradients estimates the information matrix (Berndt, Hall, Hall and
-Hausman, 1974). Steps in its metric converge in about ten passes where gradient descent needs
-hundreds, and L-BFGS updates make up for what it misses when the model is not exactly right.
+The information matrix is the covariance of patients' gradients for probes: charts and decisions
+drawn from the model, each given the real history before it. (The gradients of the real charts
+would do only if those were Gaussian.) Steps in its metric converge in about ten passes where
+gradient descent needs hundreds, and L-BFGS updates make up for what it misses.
 """
 
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ import torch
 from scipy import linalg
 
 from ...nn.batching import Batch
-from .filtering import Weights, run_filter
+from ...nn.small_matrices import draw_from_precision
+from .filtering import Weights, chart_noise, run_filter
 
-_REFRESH_AT = (0, 2, 6, 14)
-_MOST_STEPS = 30
-_PATIENTS_FOR_INFORMATION = 1000
-_LONGEST_STEP = 1.5
+_REFRESH_AT = (0, 3, 10)
+_LEAST_PROBES = 3000
+_LONGEST_STEP = 1.0
+_DAMPING = 0.02
 
 
 @dataclass
@@ -113,46 +115,74 @@ class Likelihood:
             ]
         )
 
-    def information(self, weights: Weights) -> np.ndarray:
-        """Estimate the information matrix (P, P) from a share of each batch."""
-        share = max(_PATIENTS_FOR_INFORMATION, 3 * len(self.freedom.precision)) / self.n
-        heads = [
-            {name: values[: int(share * len(values)) + 1] for name, values in batch.items()}
-            for batch in self.batches
-        ]
-        slopes = np.concatenate([self.patient_slopes(weights, head) for head in heads])
-        slopes = (slopes - slopes.mean(axis=0)).astype(np.float32)
+    def information(self, weights: Weights, probes_a_weight: int = 3) -> np.ndarray:
+        """Estimate the Fisher information (P, P) from the gradients of probes."""
+        share = max(_LEAST_PROBES, probes_a_weight * len(self.freedom.precision)) / self.n
+        generator, parts = torch.Generator().manual_seed(0), []
+        for batch in self.batches:
+            size = len(batch["chart"])
+            patients = torch.arange(int(share * size) + 1) % size
+            some = {name: values[patients] for name, values in batch.items()}
+            parts.append(self.patient_slopes(weights, self._with_probes(weights, some, generator)))
+        slopes = np.concatenate(parts, dtype=np.float32)
         information = (slopes.T @ slopes).astype(float) * self.n / len(slopes)
-        # With few patients for each weight, the small eigenvalues come out too small.
-        crowding = (slopes.shape[1] / len(slopes)) ** 2
-        return information + np.diag(information.diagonal() * (1e-5 + 0.05 * crowding))
+        # With few probes a weight the small eigenvalues come out too small, and steps too long.
+        crowding = slopes.shape[1] / len(slopes)
+        return information + 2 * crowding**2 * np.diag(information.diagonal())
+
+    def _with_probes(self, weights: Weights, batch: Batch, generator: torch.Generator) -> Batch:
+        """Add a chart and a decision for each step, drawn from what the real history predicts."""
+        beliefs, loadings = run_filter(weights, batch, self.irregular), weights["loadings"][0]
+        chart, step = batch["chart"], torch.arange(batch["chart"].shape[1])
+        state = torch.randn(beliefs.predicted.shape, generator=generator)
+        for t, (_, precision) in enumerate(beliefs.links, 1):
+            state[:, t] = draw_from_precision(precision, state[:, t].T).T
+        noise = (
+            torch.randn(chart.shape, generator=generator)
+            * chart_noise(weights)[:, step.clamp(max=1)].sqrt()
+        )
+        return batch | {
+            "probe_chart": chart
+            - beliefs.surprise
+            + (beliefs.predicted + state) @ loadings.T
+            + noise,
+            "probe_treatment": (
+                torch.rand(beliefs.logits.shape, generator=generator) < beliefs.logits.sigmoid()
+            ).float(),
+        }
 
 
-def maximise(likelihood: Likelihood, weights: Weights, tolerance: float) -> Weights:
+def maximise(
+    likelihood: Likelihood, weights: Weights, tolerance: float, most_steps: int
+) -> Weights:
     """Climb the posterior until the next step promises less than `tolerance` in log density."""
     freedom = likelihood.freedom
     value, slope = likelihood.value_and_slope(weights)
     if not np.isfinite(value + slope.sum()):
         raise FloatingPointError("The likelihood of the charts is not finite at its start.")
-    for iteration in range(_MOST_STEPS):
+    # Rotating the state changes no likelihood, and undamped steps would run far along it.
+    damping = _DAMPING * likelihood.n + 10
+    for iteration in range(most_steps):
         if iteration in _REFRESH_AT:
             information = likelihood.information(weights)
             freedom.learn_variances(weights, information, slope)
             precision, memory = freedom.precision, []
-            factor = linalg.cho_factor(information + np.diag(precision))
+            factor = linalg.cho_factor(information + np.diag(precision + damping))
         position = freedom.flatten(weights)[0]
         uphill = slope - precision * position
         step = _direction(uphill, factor, memory)
         if step @ uphill / 2 < tolerance:
             return freedom.moved(weights, step)
         step *= min(_LONGEST_STEP / np.abs(step).max(), 1)
-        for _ in range(8):
+        for _ in range(6):
             moved = freedom.moved(weights, step)
             new_value, new_slope = likelihood.value_and_slope(moved)
             gain = new_value - value - precision @ (step * (position + step / 2))
             if gain > 0 and np.isfinite(new_slope).all():
                 break
-            step *= 0.3
+            # Go to the top of the parabola through what is known of this line.
+            promised = step @ uphill
+            step *= np.clip(np.nan_to_num(promised / (2 * (promised - gain))), 0.1, 0.5)
         else:
             break
         if step @ (bend := slope - new_slope + precision * step) > 0:

@@ -16,6 +16,7 @@ from .rollout import Simulator
 # Patients are reweighted by only this share of a bootstrap's spread, which keeps one Newton step
 # exact. The answers' deviations are scaled back up.
 NUDGE = 0.1
+_PROBES_A_WEIGHT = 30
 
 
 def nudged_simulators(
@@ -30,11 +31,10 @@ def nudged_simulators(
     data = model.coder.sequences(cohort.panel, torch.float32)
     multipliers = NUDGE * rng.choice([-1.0, 1.0], (len(cohort), count))
     likelihood, precision = likelihood_of(model, batches_of(data), freedom), freedom.precision
-    information = np.diag(precision)
+    information = likelihood.information(model.weights, _PROBES_A_WEIGHT) + np.diag(precision)
     pushes = NUDGE * np.sqrt(precision)[:, None] * rng.normal(size=(len(precision), count))
     for batch in likelihood.batches:
         slopes = likelihood.patient_slopes(model.weights, batch)
-        information += slopes.T @ slopes
         pushes += slopes.T @ multipliers[batch["patient"]]
     simulators = []
     for step, multiplier in zip(linalg.solve(information, pushes).T, multipliers.T, strict=True):
