@@ -1,17 +1,16 @@
 """A scikit-learn Pipeline that takes treatments, and answers the questions of its last step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self
 
 from sklearn import pipeline
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from .data import History, make_target
+from .data import make_target
 from .data.target import has_several_decisions
 from .metrics import if_pehe_scorer
-from .preprocessing import FlattenHistory, SequenceImputer, SequenceScaler
+from .metrics.wrappers import in_original_units, transformers
+from .preprocessing import FlattenHistory
 from .preprocessing.flatten import SEVERAL_DECISIONS
 
 __all__ = ["CausalPipeline", "make_pipeline"]
@@ -23,7 +22,7 @@ def _passed_to_last_step(method: str) -> Any:
     def ask(self: "CausalPipeline", X: Any = None, *args: Any, **kwargs: Any) -> Any:
         check_is_fitted(self)
         if X is not None:
-            for transformer in self._transformers():
+            for transformer in transformers(self):
                 X = transformer.transform(X)
         plans = {name: self._in_original_units(value) for name, value in kwargs.items()}
         return getattr(self[-1], method)(X, *map(self._in_original_units, args), **plans)
@@ -31,20 +30,6 @@ def _passed_to_last_step(method: str) -> Any:
     ask.__name__, ask.__qualname__ = method, f"CausalPipeline.{method}"
     ask.__doc__ = f"Transform X, and call the last step's ``{method}`` with the other arguments."
     return available_if(lambda self: hasattr(self[-1], method))(ask)
-
-
-@dataclass(frozen=True)
-class _UnscaledRule:
-    """A rule that sees charts in the units of the user's X, although the estimator does not."""
-
-    rule: Callable[[History], Any]
-    scalers: tuple[SequenceScaler, ...]
-
-    def __call__(self, history: History) -> Any:
-        panel = history._panel
-        for scaler in reversed(self.scalers):
-            panel = scaler.unscale(panel)
-        return self.rule(History(panel))
 
 
 class CausalPipeline(pipeline.Pipeline):
@@ -63,7 +48,7 @@ class CausalPipeline(pipeline.Pipeline):
     def fit(self, X: Any, A: Any = None, y: Any = None, **params: Any) -> Self:
         """Fit each step, on treatments and outcomes that are given apart or packed."""
         target = _one_target(A, y)
-        flattens = any(isinstance(step, FlattenHistory) for step in self._transformers())
+        flattens = any(isinstance(step, FlattenHistory) for step in transformers(self))
         if flattens and has_several_decisions(target):
             raise ValueError(SEVERAL_DECISIONS)
         return super().fit(X, target, **params)
@@ -94,22 +79,8 @@ class CausalPipeline(pipeline.Pipeline):
         """The last step's `start_`."""
         return self[-1].start_
 
-    def _transformers(self) -> list[Any]:
-        return [step for _, step in self.steps[:-1] if step not in (None, "passthrough")]
-
     def _in_original_units(self, plan: Any) -> Any:
-        if not callable(plan):
-            return plan
-        transformers = self._transformers()
-        for step in transformers:
-            if not isinstance(step, SequenceScaler | SequenceImputer):
-                raise ValueError(
-                    f"A rule cannot see the original columns behind {type(step).__name__}. Write "
-                    "it for the transformed ones, and ask the last step: "
-                    "pipeline[-1].effect(pipeline[:-1].transform(X), T1=rule)."
-                )
-        scalers = tuple(step for step in transformers if isinstance(step, SequenceScaler))
-        return _UnscaledRule(plan, scalers) if scalers else plan
+        return in_original_units(self, plan)
 
 
 def _one_target(A: Any, y: Any) -> Any:
@@ -134,6 +105,7 @@ def make_pipeline(*steps: Any, memory: Any = None, verbose: bool = False) -> Cau
     Examples
     --------
     >>> from sktemporal_causal import GFormula
+    >>> from sktemporal_causal.preprocessing import SequenceScaler
     >>> list(make_pipeline(SequenceScaler(), GFormula()).named_steps)
     ['sequencescaler', 'gformula']
     """

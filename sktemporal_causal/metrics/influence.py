@@ -43,7 +43,8 @@ def if_pehe(
 
     With a cross-fitted plug-in effect p and the doubly robust pseudo-outcome G of the two plans,
     this is ``mean((p - effect)**2 + 2 * (p - effect) * (G - p))``. It is a mean square, but
-    noise can make it negative. It assumes that every confounder is in the chart.
+    noise can make it negative. It assumes that every confounder is in the chart. G has the
+    default weights of `SequentialDR`: capped, and smoothed where few patients follow a plan.
 
     Parameters
     ----------
@@ -86,20 +87,52 @@ def if_pehe_losses(
     effect, n = as_floats(effect, "effect"), len(as_panel(X))
     if effect.shape != (n,):
         raise ValueError(f"effect must have shape ({n},), one value a patient; got {effect.shape}.")
-    cohort = read_cohort(X, A, y).shuffled(make_rng(random_state))
-    window = resolve_window(_fixed_start(start, cohort), horizon, cohort.schema)
-    cohort = cohort.take(cohort.at(window[0])[0])
-    k, where = cohort.schema.n_treatments, cohort.positions
-    plans = tuple(
-        read_plan(T, name, *window, n, k).take(where) for name, T in (("T1", T1), ("T0", T0))
-    )
-    for patient in where[~np.isfinite(effect[where])][:1]:
-        raise ValueError(f"effect is {effect[patient]} for the patient at position {patient}.")
-    plug_in, pseudo = _references(cohort, plans)
-    gap = plug_in - effect[where]
-    losses = np.full(n, np.nan)
-    losses[where] = gap**2 + 2 * gap * (pseudo - plug_in)
-    return losses
+    plans = {"T1": T1, "T0": T0}
+    return Yardstick(read_cohort(X, A, y), n, plans, start, horizon, random_state).losses(effect)
+
+
+class Yardstick:
+    """The cross-fitted references that any estimates of one question are held against.
+
+    Attributes
+    ----------
+    plans : tuple of Plan
+        Of all n patients, in the order of X.
+    start : int or "auto"
+        The step at which they start, or "auto" for a single decision.
+    positions : ndarray of shape (m,)
+        Where in X the patients stand who are followed at the start.
+    """
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        n: int,
+        plans: dict[str, Any],
+        start: int | str,
+        horizon: int | None,
+        random_state: Any,
+    ) -> None:
+        cohort, schema = cohort.shuffled(make_rng(random_state)), cohort.schema
+        window = resolve_window(_fixed_start(start, cohort), horizon, schema)
+        cohort = cohort.take(cohort.at(window[0])[0])
+        self.start = "auto" if schema.single_decision else window[0]
+        self.positions = cohort.positions
+        self.plans = tuple(
+            read_plan(T, name, *window, n, schema.n_treatments) for name, T in plans.items()
+        )
+        self._plug_in, self._pseudo = _references(
+            cohort, tuple(plan.take(self.positions) for plan in self.plans)
+        )
+
+    def losses(self, effect: np.ndarray) -> np.ndarray:
+        """Return each patient's term for effects (n,); NaN for those not followed at the start."""
+        where = self.positions
+        for patient in where[~np.isfinite(effect[where])][:1]:
+            raise ValueError(f"effect is {effect[patient]} for the patient at position {patient}.")
+        gap, losses = self._plug_in - effect[where], np.full(len(effect), np.nan)
+        losses[where] = gap**2 + 2 * gap * (self._pseudo - self._plug_in)
+        return losses
 
 
 def _fixed_start(start: int | str, cohort: Cohort) -> int:
@@ -130,12 +163,10 @@ def _references(cohort: Cohort, plans: tuple[Plan, ...]) -> tuple[np.ndarray, np
         support = Support(cohort)
         for plan in plans:
             support.thin_spot(plan)
-        first, second = cross_fit(cohort, plans, Learner(), Learner(), _N_FOLDS)
+        fits = cross_fit(cohort, plans, Learner(), Learner(), _N_FOLDS)
         cap = default_max_weight(len(cohort))
-        found = (
-            first.value[:, 0] - second.value[:, 0],
-            first.pseudo_outcome(cap) - second.pseudo_outcome(cap),
-        )
+        first, second = (fit.pseudo_outcome(cap, fit.default_smoothing()) for fit in fits)
+        found = fits[0].value[:, 0] - fits[1].value[:, 0], first - second
     _remembered[key] = found
     while len(_remembered) > _MOST_REMEMBERED:
         _remembered.popitem(last=False)

@@ -6,8 +6,6 @@ from typing import Any
 
 import joblib
 import numpy as np
-from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import check_is_fitted
 
 from ..data.target import make_target, unpack_target
 from ..nuisance.support import ThinSupportWarning
@@ -15,16 +13,7 @@ from ..questions import NotFollowedWarning
 from ..randomness import seeded_clone
 from .errors import outcome_rmse, read_sample_weight
 from .influence import if_pehe
-
-
-def final_step(estimator: Any, X: Any) -> tuple[Any, Any]:
-    """Return the estimator at the end of any pipelines or searches, and X as it arrives there."""
-    check_is_fitted(estimator)
-    if hasattr(estimator, "best_estimator_"):
-        return final_step(estimator.best_estimator_, X)
-    if not isinstance(estimator, Pipeline):
-        return estimator, X
-    return final_step(estimator[-1], estimator[:-1].transform(X) if len(estimator) > 1 else X)
+from .wrappers import final_step, for_final_step
 
 
 @dataclass(frozen=True)
@@ -69,20 +58,25 @@ class IFPEHEScorer:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NotFollowedWarning)
             warnings.simplefilter("ignore", ThinSupportWarning)
-            effect = model.effect(seen, A=A, y=y, **question)
+            asked = question | self._plans_for(estimator)
+            effect = model.effect(seen, A=A, y=y, **asked)
             # Adding a bias to the candidate is the same as taking it from both p and G.
             if self.deconfounder is not None:
                 effect = effect + self._reference_bias(X, A, y, question)
             elif hasattr(model, "hidden_bias"):
-                effect = effect + model.hidden_bias(seen, A=A, y=y, **question)
+                effect = effect + model.hidden_bias(seen, A=A, y=y, **asked)
         return effect, question
+
+    def _plans_for(self, estimator: Any) -> dict[str, Any]:
+        return {"T0": for_final_step(estimator, self.T0), "T1": for_final_step(estimator, self.T1)}
 
     def _reference_bias(self, X: Any, A: Any, y: Any, question: dict[str, Any]) -> np.ndarray:
         key = joblib.hash((X, A, y, question["start"], question["horizon"]))
         if key not in self._biases:
             reference = seeded_clone(self.deconfounder, self.random_state).fit(X, make_target(A, y))
             model, seen = final_step(reference, X)
-            self._biases[key] = model.hidden_bias(seen, A=A, y=y, **question)
+            asked = question | self._plans_for(reference)
+            self._biases[key] = model.hidden_bias(seen, A=A, y=y, **asked)
         return self._biases[key]
 
 
@@ -104,7 +98,7 @@ def make_if_pehe_scorer(
     Parameters
     ----------
     T0, T1 : scalar, array-like of shape (steps,) or callable
-        The plans.
+        The plans. A rule sees the columns of X in their own units, also behind a scaler.
     start, horizon : optional
         By default each candidate's own.
     deconfounder : estimator with ``hidden_bias``, optional

@@ -61,7 +61,7 @@ class PlanFit:
     def smoothed_weight(self, max_weight: float) -> np.ndarray:
         """Return weights that also use those who left the plan, (n, steps); see `smoothing`."""
         first = np.minimum(self.weight[:, 0], max_weight)
-        return smoothed_weights(self.course, first, self.value, self.propensity, self.charts)
+        return smoothed_weights(self.course, first, self.propensity, self.charts)
 
     def default_smoothing(self) -> float:
         """Return 0 if the plan has many effective followers at every step, and 1 if few."""
@@ -202,6 +202,7 @@ class Fold:
                     along = self._propensities[step].chances(stage.design, planned)
                 propensity = joint_probability(along, planned)
                 walk.advance(position, stage, planned, expected, propensity, chances, retention)
+        vars(self.regression).pop("table", None)  # Large, and quick to build again.
         return self, [walk.arrays for walk in walks]
 
     def _fit_assignment(self, step: int, end: int, known: KnownPropensity | None) -> None:

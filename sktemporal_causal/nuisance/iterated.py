@@ -43,11 +43,17 @@ class StageModels:
 
     def expect(self, stage: Stage, planned: np.ndarray, some: np.ndarray | slice) -> np.ndarray:
         """Return `before` as planned, `before` as given, and `after` for some of a stage."""
-        design, given = stage.design[some], stage.treatments[some]
-        before = after = self.before.predict(design, given)
+        rows, given = np.arange(len(planned))[some], stage.treatments
+        differs = (given[rows] != planned[rows]).any(axis=1)
+        both = self.before.predict(
+            stage.design[np.append(rows, rows[differs])],
+            np.vstack([given[rows], planned[rows[differs]]]),
+        )
+        expected = np.tile(both[: len(rows)], (3, 1))
+        expected[0, differs] = both[len(rows) :]
         if self.after is not None:
-            after = self.after.predict(stage.design_after[some], given)
-        return np.stack([self.before.predict(design, planned[some]), before, after])
+            expected[2] = self.after.predict(stage.design_after[rows], given[rows])
+        return expected
 
 
 @dataclass(frozen=True)
@@ -116,8 +122,12 @@ class IteratedRegression:
         """Return a step's targets as they would have been under the planned treatments."""
         # Keeping the residual means that what this regression shrank away is still there for
         # the earlier ones to find, so that shrinkage does not pile up into bias.
-        design = self.table.at(self.cohort.at(step)[1])
-        return models.before.predict(design, planned) + models.residual
+        rows, target = self.cohort.at(step)[1], models.target.copy()
+        swapped = (self.cohort.treatments[rows] != planned).any(axis=1) | np.isnan(target)
+        if swapped.any():
+            expected = models.before.predict(self.table.at(rows[swapped]), planned[swapped])
+            target[swapped] = expected + models.residual[swapped]
+        return target
 
     def _fit(
         self,
@@ -139,17 +149,20 @@ class IteratedRegression:
         seen = slice(None) if stage.seen.all() else stage.seen
         design, given = stage.design[seen], treatments[seen]
         before: Regression
+        residual = np.zeros(len(target))
         if base is None:
             pools = [ModifierPool()] * given.shape[1] if step > 0 and not binary else None
             if later is not None and isinstance(later.before, AdaptiveRegression):
                 pools = later.before.pools
             before = fit(design, given, target[seen], pools=pools)
+            residual[seen] = target[seen] - before.predict(design, given)
         else:
             gap = (target - base.target)[seen]
             varies = gap.std() > _ROUNDING * target[seen].std()
             model = fit(design, given, gap - gap.mean()) if varies else None
             before = _Shifted(base.before, gap.mean(), model)
-        residual = np.nan_to_num(target - before.predict(stage.design, treatments))
+            explained = gap.mean() + (0.0 if model is None else model.predict(design, given))
+            residual[seen] = base.residual[seen] + gap - explained
         return StageModels(before, after, residual, target)
 
     def predict(self, history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:

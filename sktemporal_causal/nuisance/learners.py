@@ -6,12 +6,28 @@ from typing import Any, Protocol
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.dummy import DummyRegressor
+from sklearn.ensemble import (
+    ExtraTreesRegressor,
+    GradientBoostingRegressor,
+    HistGradientBoostingRegressor,
+    RandomForestRegressor,
+)
 from sklearn.pipeline import Pipeline
+from sklearn.tree import BaseDecisionTree
 
 from ..randomness import seeded_clone
 from .adaptive import AdaptiveRegression
 from .features import Design
 from .pooling import ModifierPool
+
+# These find interactions by themselves, and would only be slowed by the products.
+_TREES = (
+    BaseDecisionTree,
+    ExtraTreesRegressor,
+    GradientBoostingRegressor,
+    RandomForestRegressor,
+    HistGradientBoostingRegressor,
+)
 
 
 class Regression(Protocol):
@@ -57,6 +73,14 @@ class Learner:
         return StockRegression(model, design, treatments, y, weight, probability)
 
 
+def distinct_columns(X: np.ndarray) -> np.ndarray:
+    """Return the positions of the columns of X (m, p) that vary, without later copies."""
+    # Early steps repeat the same chart as their first, their mean and their lags.
+    probe = np.cos(np.arange(len(X))) @ X
+    distinct = np.sort(np.unique(probe.round(7), return_index=True)[1])
+    return distinct[np.ptp(X, axis=0)[distinct] > 1e-9]
+
+
 class StockRegression:
     """A scikit-learn model on the history, the treatments, and their products with modifiers."""
 
@@ -69,12 +93,10 @@ class StockRegression:
         weight: np.ndarray | None,
         probability: bool,
     ) -> None:
-        # Early steps repeat the same chart as their first, their mean and their lags.
-        probe = np.cos(np.arange(len(design))) @ design.values
-        distinct = np.sort(np.unique(probe.round(7), return_index=True)[1])
-        varying = distinct[np.ptp(design.values, axis=0)[distinct] > 1e-9]
-        self._columns = varying if len(varying) else distinct[:1]
-        self._modifiers = varying[design.modifiers[varying]]
+        varying = distinct_columns(design.values)
+        self._columns = varying if len(varying) else np.arange(1)
+        last = model[-1] if isinstance(model, Pipeline) else model
+        self._modifiers = varying[design.modifiers[varying] & (not isinstance(last, _TREES))]
         self._rates, self._probability = treatments.mean(axis=0), probability
         prefix = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
         weights = {} if weight is None else {f"{prefix}sample_weight": weight}

@@ -43,7 +43,6 @@ class Course:
 def smoothed_weights(
     course: Course,
     first: np.ndarray,
-    value: np.ndarray,
     propensity: np.ndarray,
     charts: list[np.ndarray],
 ) -> np.ndarray:
@@ -54,22 +53,22 @@ def smoothed_weights(
     course : Course
     first : ndarray of shape (n,)
         The inverse-probability weights of the first decision, which are kept.
-    value, propensity : ndarray of shape (n, steps)
+    propensity : ndarray of shape (n, steps)
         As in `PlanFit`.
     charts : list of ndarray
         For each step after the first, `chart_axes` of the patients who reach it.
     """
-    weights = np.zeros(value.shape)
+    weights = np.zeros(propensity.shape)
     weights[:, 0] = first
     strayed = np.abs(course.deviation).sum(axis=2)
     for step, chart in enumerate(charts, 1):
-        here = np.flatnonzero(~np.isnan(value[:, step]))
+        here = np.flatnonzero(~np.isnan(propensity[:, step]))
         if not len(here):
             break
         carried = weights[here, step - 1] * course.stayed[here, step - 1]
-        past = [strayed[here, step - 1], strayed[here, :step].sum(axis=1)]
-        summaries = [value[here, step], value[here, 0], propensity[here, step], *past]
-        features = whiten(np.column_stack([*summaries, chart]))
+        # Outcome predictions are no features: they hold the other folds' noise, which biases.
+        past = strayed[here, step - 1]
+        features = whiten(np.column_stack([propensity[here, step], past, chart]))
         features = np.column_stack([np.ones(len(here)), features])
         gain = _balance(
             features, carried, course.deviation[here, step], course.surprise[here, step]

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from scipy.special import expit
+from sklearn.linear_model import LinearRegression
+
+from sktemporal_causal.data.plans import read_plan
+from sktemporal_causal.data.training import read_cohort
+from sktemporal_causal.datasets import make_observed_confounding
+from sktemporal_causal.nuisance.features import Design, HistoryFeatures
+from sktemporal_causal.nuisance.iterated import IteratedRegression
+from sktemporal_causal.nuisance.learners import Learner
+from sktemporal_causal.nuisance.pooling import ModifierPool
+
+
+def fit_table(mean, n=2000, probability=False):
+    """Return the default regression of a table, and its root mean squared error on new rows."""
+    rng = np.random.default_rng(0)
+    X, A = rng.normal(size=(2 * n, 8)), rng.integers(2, size=(2 * n, 1)).astype(float)
+    truth, design = mean(X, A[:, 0]), Design.stack([(X, True)])
+    y = (rng.random(2 * n) < truth) * 1.0 if probability else truth + 0.5 * rng.normal(size=2 * n)
+    model = Learner().fit(design[:n], A[:n], y[:n], probability=probability)
+    return model, np.sqrt(np.mean((model.predict(design[n:], A[n:]) - truth[n:]) ** 2))
+
+
+def test_a_linear_outcome_stays_linear():
+    model, error = fit_table(lambda X, a: X[:, 0] + a * (1 + X[:, 1]))
+    assert error < 0.05 and not model.bends and not model.boosters
+
+
+def test_curves_and_products_are_found():
+    model, error = fit_table(lambda X, a: np.abs(X[:, 0]) + X[:, 1] * X[:, 2] + a * (X[:, 3] > 0))
+    assert {((0,), None), ((1, 2), None), ((3,), 0)} <= {bend.key for bend in model.bends}
+    assert error < 0.15
+
+
+def test_boosting_takes_what_bends_cannot():
+    model, error = fit_table(lambda X, a: 4.0 * (X[:, :3] > 0).all(axis=1))
+    assert model.boosters and error < 0.55
+
+
+def test_probabilities_are_recovered():
+    assert fit_table(lambda X, a: expit(2 * X[:, 0] - a), probability=True)[1] < 0.03
+
+
+@pytest.mark.parametrize(("fading", "expected"), [(1.0, 0.3), (0.8, 0.3 * 0.8**6), (0.0, 0.0)])
+def test_the_pool_carries_slopes_over_as_far_as_the_steps_show(fading, expected):
+    rng, pool, slopes = np.random.default_rng(0), ModifierPool(), np.array([0.3, 0, 0, 0, 0])
+    for back in range(6):
+        pool = pool.add(2500 * np.eye(5), 2500 * slopes * fading**back + 50 * rng.normal(size=5))
+    found = pool.expected_slopes(np.zeros(5, dtype=int))
+    np.testing.assert_allclose(found, [expected, 0, 0, 0, 0], atol=0.025)
+
+
+def test_differences_from_never_treating_equal_direct_regressions_if_linear():
+    data = make_observed_confounding(400, 3, 2, random_state=0)
+    cohort = read_cohort(data.X, data.A, data.y)
+    learner, values = Learner(LinearRegression()), [1, 0, 1]
+    regression = IteratedRegression(cohort, HistoryFeatures(cohort), learner)
+    target = cohort.final
+    for step in (2, 1, 0):
+        stage = regression.stage(step, 2)
+        model = learner.fit(stage.design, stage.treatments, target)
+        value = model.predict(stage.design, np.full((400, 1), values[step]))
+        target = target + value - model.predict(stage.design, stage.treatments)
+    found = regression.predict(cohort.history(0), (read_plan(values, "T", 0, 2, 1, 1),))
+    np.testing.assert_allclose(found[0], value, atol=1e-6)
