@@ -1,4 +1,10 @@
-"""Whether the training data can say anything about a plan."""
+"""Whether the training data can say anything about a plan.
+
+The estimators learn one step at a time, so a plan needs support at each step, and not patients
+who followed all of it. Over many steps its followers dwindle to none by chance alone: that is thin
+support. There is none where a step, or a switch, was never seen, or where so many followers all
+leave the plan at once that something must have ruled it out.
+"""
 
 import warnings
 
@@ -16,6 +22,8 @@ from .stages import decisions
 FEW_PATIENTS = 5
 RARE_PROBABILITY = 0.01
 _RARE_SHARE = 0.2
+# If this many followers were to be expected, chance leaves none about once in 20,000 times.
+_MISSED_FOLLOWERS = 10
 _SCREENED_ROWS = 8_000
 
 
@@ -39,9 +47,9 @@ class Support:
         k = given.shape[1]
         self._bits = 2 ** np.arange(k)
         self._seen = np.unique(steps * 2**k + given @ self._bits, return_counts=True)
-        self._switches = np.full((k, 2, 2), single)
-        later = np.flatnonzero(steps > 0)
-        self._switches[np.arange(k), given[later - 1], given[later]] = True
+        later, moves = np.flatnonzero(steps > 0), np.full((k, 2, 2), float(single))
+        np.add.at(moves, (np.arange(k), given[later - 1], given[later]), 1)
+        self._switches = moves / np.maximum(moves.sum(axis=2, keepdims=True), 1)
         self._rare = self._screen_overlap()
 
     def _screen_overlap(self) -> np.ndarray:
@@ -108,7 +116,7 @@ class Support:
                 raise NoSupportError(
                     f"The data cannot support {plan.name}: no training patient had {rarest}."
                 )
-            if before is not None and not (ever := self._switches[columns, before, now]).all():
+            if before is not None and not (ever := self._switches[columns, before, now] > 0).all():
                 value = np.broadcast_to(now, ever.shape)[~ever][0]
                 old = np.broadcast_to(before, ever.shape)[~ever][0]
                 raise NoSupportError(
@@ -129,8 +137,6 @@ class Support:
         cohort = self.cohort
         following = np.ones(len(cohort), dtype=bool)
         for step in plan.steps:
-            if thin and plan.rule is None:
-                break
             patients, rows = cohort.at(step)
             planned = decisions(cohort, plan, step)
             agrees = cohort.treatments[rows] == planned
@@ -142,10 +148,26 @@ class Support:
                             f"The data cannot support {plan.name}: {_at(step)}, the rule asks "
                             "for a decision that no such training patient had."
                         )
-            following[patients] &= agrees.all(axis=1)
-            if (count := following[patients].sum()) < FEW_PATIENTS:
-                thin = thin or f"only {count} training patient(s) still follow it {_at(step)}"
+            complies, so_far = agrees.all(axis=1), following[patients]
+            following[patients] &= complies
+            if (count := following[patients].sum()) == 0 and step > plan.start:
+                chance = self._switch_chance(rows[so_far], planned[so_far])
+                if np.minimum(chance, complies.mean()).sum() >= _MISSED_FOLLOWERS:
+                    raise NoSupportError(
+                        f"The data cannot support {plan.name}: {so_far.sum()} training patients "
+                        f"followed it through step {step - 1}, and all left it {_at(step)}."
+                    )
+            if count < FEW_PATIENTS:
+                who = f"only {count} training patient(s)" if count else "no training patients"
+                thin = thin or f"{who} still follow it {_at(step)}"
+            if count == 0 and plan.rule is None:
+                break
         return thin
+
+    def _switch_chance(self, rows: np.ndarray, planned: np.ndarray) -> np.ndarray:
+        """Return how often, at any step, `planned` came after what preceded `rows`, shape (m,)."""
+        before = self.cohort.treatments[rows - 1].astype(int)
+        return self._switches[np.arange(before.shape[1]), before, planned.astype(int)].prod(axis=1)
 
 
 def _at(step: int) -> str:
