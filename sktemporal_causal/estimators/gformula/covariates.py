@@ -83,7 +83,8 @@ def fit_covariates(
             continue
         fitter, kept = default() if terms is None else Fitter(terms, state), None
         if terms is None:
-            kept = fitter.terms.single(own_lag, slots["treatment lags"][0], slots["last score"])
+            past = (slots[kind] for kind in ("last score", "recent dose", "recent score"))
+            kept = fitter.terms.single(own_lag, slots["treatment lags"][0], *past)
         allowed = fitter.terms.count(pending) == 0
         raw = _two_values(panel, columns) if columns[0] < memory.n_columns else None
         if raw is None:

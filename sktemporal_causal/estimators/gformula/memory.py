@@ -9,6 +9,8 @@ from ...data.cohort import Cohort
 from ...nuisance.features import CHART_LAGS, TREATMENT_LAGS, HistoryFeatures
 
 _FADING = 0.75
+# The propensity scores behind the last treatment, the dose and the recent dose.
+PAST_SCORES = ("last score", "total score", "recent score")
 
 
 class Memory:
@@ -44,7 +46,7 @@ class Memory:
             **dict.fromkeys(("chart", "mean", "first", "exposure", "recent exposure"), (d,)),
             "chart lags": (max(CHART_LAGS, asked_lag), d),
             **dict.fromkeys(("treatment", "dose", "share", "recent dose"), (k,)),
-            **dict.fromkeys(("score", "last score"), (k,)),
+            **dict.fromkeys(("score", *PAST_SCORES), (k,)),
             "treatment lags": (max(min(depth, TREATMENT_LAGS), asked_lag, 1), k),
         }
         self.slots, self._spans, self.size = {}, {}, 0
@@ -79,7 +81,9 @@ class Memory:
         now["exposure"] += exposed
         now["dose"] += given
         now["share"][:] = now["dose"] / step
-        for name, latest in (("recent exposure", exposed), ("recent dose", given)):
+        now["total score"] += now["score"]
+        fading = {"recent exposure": exposed, "recent dose": given, "recent score": now["score"]}
+        for name, latest in fading.items():
             now[name] *= _FADING
             now[name] += latest
         now["last score"][:] = now["score"]

@@ -11,11 +11,11 @@ from ..fates import FEWEST_OUTCOMES, Fates
 from ..selection import leading
 from .covariates import fit_covariates, read_covariate_terms
 from .equations import Equation, Fitter
-from .memory import Memory
+from .memory import PAST_SCORES, Memory
 from .personal import PersonalEquation, choose_personal
 from .terms import Vocabulary, check_term_lists, outcome_candidates, treatment_candidates
 
-_SIMULATED = ("chart", "chart lags", "mean", "exposure", "recent exposure", "score", "last score")
+_SIMULATED = ("chart", "chart lags", "mean", "exposure", "recent exposure", "score", *PAST_SCORES)
 
 
 class ParametricModel:
@@ -83,15 +83,19 @@ class ParametricModel:
         return rows, self.memory.observe(panel.take(needed), rows, self.score)
 
     def _kept(self) -> np.ndarray:
-        slots = self.memory.slots
-        kept = self._terms.single(
-            *(slots[n] for n in ("treatment", "score", "dose", "recent dose"))
-        )
-        if self.memory.outcome_column is not None:
-            kept = self._terms.single(
-                slots["treatment"], slots["score"], slots["chart"][self.memory.outcome_column]
-            )
-        return kept | self._chosen
+        """Flag the terms that stay in the models of what follows a decision.
+
+        Each measure of treatment comes with the same measure of the propensity score. Without
+        it, a weak confounder that the evidence drops would be taken for the treatment's effect.
+        Where the last outcome is charted, it stands for the earlier treatments.
+        """
+        slots, column = self.memory.slots, self.memory.outcome_column
+        kept = [slots["treatment"], slots["score"]]
+        if column is None:
+            kept += [slots[n] for n in ("dose", "total score", "recent dose", "recent score")]
+        else:
+            kept.append(slots["chart"][column])
+        return self._terms.single(*kept) | self._chosen
 
     def _fit(self, cohort: Cohort, y: np.ndarray, binary: bool) -> Equation:
         """Fit what follows a decision and its outcome; y (rows,) is NaN where unknown."""

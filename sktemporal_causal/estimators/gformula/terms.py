@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...data.cohort import Cohort
-from .memory import Memory
+from .memory import PAST_SCORES, Memory
 
 _LONGEST_LAG = 50
 _PAST = ("static", "mean", "first", "exposure", "recent exposure", "dose", "share", "recent dose")
@@ -74,7 +74,7 @@ def _history(memory: Memory) -> list[list[Term]]:
     groups = [_alone(slots["chart"])]
     if memory.features.depth == 0:
         return [*groups, _alone(slots["static"])]
-    groups += [_alone(slots[name]) for name in (*_PAST, "treatment lags", "last score")]
+    groups += [_alone(slots[name]) for name in (*_PAST, "treatment lags", *PAST_SCORES)]
     groups += [_alone(lag) for lag in slots["chart lags"]]
     return [*groups, _alone(np.concatenate([slots[name] for name in _CLOCK]))]
 
