@@ -75,8 +75,9 @@ def make_tumor_growth(
         sequence's end. ``true_outcomes(plan, start)`` gives the volumes (n, steps) after each day
         of a plan (steps, 2) or (n, steps, 2), with the patient's own rates and noise. They are
         not cut at 0 or at death, and are NaN after a negative volume and for patients who have
-        left. ``effect`` (n,) is the first day's effect of both treatments against none, and
-        ``fatal_volume`` is the unit of the published scores.
+        left. ``effect`` (n,) is the first day's effect of both treatments against none,
+        ``rates`` (n, 3) the hidden rates of growth and of response to each treatment, and
+        ``fatal_volume`` the unit of the published scores.
 
     Notes
     -----
@@ -117,7 +118,13 @@ def make_tumor_growth(
     true_outcomes = partial(_true_outcomes, tumours, today, drugs)
     effect = (true_outcomes([[1, 1]], 0) - true_outcomes([[0, 0]], 0))[:, 0]
     return Bunch(
-        X=X, A=A, y=y, effect=effect, true_outcomes=true_outcomes, fatal_volume=_FATAL_VOLUME
+        X=X,
+        A=A,
+        y=y,
+        effect=effect,
+        true_outcomes=true_outcomes,
+        rates=np.column_stack([tumours.growth, tumours.chemo_kill, tumours.radio_kill]),
+        fatal_volume=_FATAL_VOLUME,
     )
 
 
@@ -144,6 +151,8 @@ def _true_outcomes(
 ) -> np.ndarray:
     plan = np.asarray(plan, dtype=float)
     n, n_steps = volumes.shape
+    if plan.ndim < 2 or plan.shape[:-2] not in ((), (n,)) or plan.shape[-1] != 2:
+        raise ValueError(f"plan must have shape (steps, 2) or ({n}, steps, 2); got {plan.shape}.")
     check_scalar(start, "start", Integral, min_val=0, max_val=n_steps - plan.shape[-2])
     volume, drug, path = volumes[:, start], drugs[:, start], []
     for day, given in enumerate(np.broadcast_to(plan, (n, *plan.shape[-2:])).swapaxes(0, 1), start):
