@@ -111,7 +111,10 @@ def icu(seed, hidden):
     effect = -0.5 + 0.4 * shape(latest[:, modifier])
     if hidden:
         readings = X[:, :, [driver]] + rng.uniform(1.0, 1.5, 3) * rng.normal(size=(n, 5, 3))
-        X = np.concatenate([np.delete(X, driver, axis=2), readings], axis=2)
+        # The mean pressure could be computed from the other two, and would not be hidden at all.
+        pressures = [j for j, name in enumerate(names) if name.endswith("_bp")]
+        X = np.delete(X, pressures if driver in pressures else driver, axis=2)
+        X = np.concatenate([X, readings], axis=2)
     return Bunch(X=X, A=A, y=untreated + A * effect, effect=effect)
 
 

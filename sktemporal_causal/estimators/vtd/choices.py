@@ -11,7 +11,7 @@ from ...nn.batching import Batch
 from ...nuisance.linear import LinearFit, fit_linear
 from .filtering import Beliefs, chart_noise
 from .model import StateModel
-from .terms import Term, Terms, habit_terms, reading_terms
+from .terms import LAST_CHART, Term, Terms, habit_terms, reading_terms
 
 # Hidden confounding is accepted only if it beats the best account without it by this much log
 # evidence. Where the two fit alike, as with a single chart, none is claimed.
@@ -108,7 +108,12 @@ def _directions(model: StateModel, covariance: Tensor, leanings: Tensor) -> Tens
     if not plain.numel():
         return plain
     equal = plain.sign() * (plain.abs() > 0.3 * plain.abs().amax(dim=0))
-    return torch.nn.functional.normalize(torch.cat([best, plain, equal], dim=1), dim=0)
+    directions = [best, plain, equal]
+    # What a chart directly does to the next one's best score is not part of the state.
+    rows = model.chart_terms.columns_of(LAST_CHART)
+    if len(rows) == len(loadings):
+        directions.append(model.weights["chart_paths"][0, rows] @ best)
+    return torch.nn.functional.normalize(torch.cat(directions, dim=1), dim=0)
 
 
 def _as_choice(

@@ -10,10 +10,13 @@ from ...data import Panel, ragged
 from ...data.cohort import Cohort
 from ...nn.batching import Batch, Sequences
 from ...nuisance.features import Standardizer
+from .factors import pairwise_moments
 
 _LINEAR_RANGE = 3.0
 _SAMPLE_ROWS = 100_000
 _GAP_QUANTILES = (np.arange(32) + 0.5) / 32
+_TELLING_CORRELATION = 0.15
+_SAME_PANEL_CORRELATION = 0.6
 
 
 class Coder:
@@ -25,8 +28,11 @@ class Coder:
     Attributes
     ----------
     changing : ndarray of shape (columns,)
-        Flags the d columns that the model explains. The others never change within a patient,
+        Flags the columns that the model explains. The others never change within a patient,
         and join the static columns as context.
+    telling : ndarray of int
+        The changing columns whose being measured says something about the patient. A flag for
+        each follows them in the coded chart, as one more proxy, which makes d columns in all.
     measured_share : ndarray of shape (d,)
     typical_gaps : ndarray
         Quantiles of the time between steps, which stand in for future gaps.
@@ -46,7 +52,11 @@ class Coder:
         before = ragged.previous(ragged.carry_forward(values, sample.lengths), sample.lengths)
         moves = (np.abs(values - before) > 1e-9).any(axis=0) | (sample.shape[1] == 1)
         self.changing = moves & np.isfinite(self._chart.scale)
-        self.measured_share = (~np.isnan(values[:, self.changing])).mean(axis=0)
+        values = self._tame(sample.values)[:, self.changing]
+        self.telling = _telling_columns(values, sample.lengths)
+        share = (~np.isnan(values)).mean(axis=0)
+        self._telling_share = share[self.telling]
+        self.measured_share = np.append(share, np.ones(len(self.telling)))
         self.typical_gaps = np.ones(1)
         if self.irregular:
             self.typical_gaps = np.quantile(sample.gaps[sample.steps > 0], _GAP_QUANTILES)
@@ -55,6 +65,11 @@ class Coder:
         decided = self._decided(cohort.panel)
         treated = np.column_stack([np.bincount(steps, a * decided) for a in given.T])
         self.log_odds = logit((treated + 0.5) / (np.bincount(steps, decided)[:, None] + 1))
+
+    def _tame(self, values: np.ndarray) -> np.ndarray:
+        scaled = (self._chart.transform(values) - self._middle) / self._width
+        inside = scaled.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
+        return inside + np.sign(scaled) * np.log1p(np.abs(scaled - inside))
 
     def _decided(self, panel: Panel) -> np.ndarray:
         """Flag the rows at which the treatment was a decision, not a foregone "no"."""
@@ -69,18 +84,17 @@ class Coder:
         assert panel.treatments is not None
         values = np.empty(panel.values.shape, np.float32 if dtype == torch.float32 else float)
         for part in ragged.row_chunks(values):
-            scaled = (self._chart.transform(panel.values[part]) - self._middle) / self._width
-            inside = scaled.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
-            values[part] = inside + np.sign(scaled) * np.log1p(np.abs(scaled - inside))
-        missing = np.isnan(values[:, self.changing])
+            values[part] = self._tame(panel.values[part])
+        measured, share = ~np.isnan(values[:, self.changing]), self._telling_share
+        flags = (measured[:, self.telling] - share) / np.sqrt(share * (1 - share))
         values = np.nan_to_num(ragged.carry_forward(values, panel.lengths), copy=False)
         static = self._static.transform(panel.static)
         static = np.hstack([np.nan_to_num(static), np.isnan(static[:, self._static_missing])])
         decided = self._decided(panel)
         decided[panel.last_rows] &= last_decided
         by_row = {
-            "chart": values[:, self.changing],
-            "measured": ~missing,
+            "chart": np.hstack([values[:, self.changing], flags], dtype=values.dtype),
+            "measured": np.pad(measured, ((0, 0), (0, len(share))), constant_values=True),
             "context": np.hstack(
                 [values[:, ~self.changing], static[panel.patients]], dtype=values.dtype
             ),
@@ -105,10 +119,29 @@ class Coder:
         return batch | {name: values.to(like).expand(n, -1, -1) for name, values in series.items()}
 
     def decode(self, chart: np.ndarray) -> np.ndarray:
-        """Return modelled columns (..., d) in the user's units."""
+        """Return the changing columns of coded charts (..., d) in the user's units."""
+        chart = chart[..., : self.changing.sum()]
         inside = chart.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
         scaled = np.zeros((*chart.shape[:-1], len(self.changing)))
         scaled[..., self.changing] = inside + np.sign(chart) * np.expm1(np.abs(chart - inside))
         return self._chart.inverse_transform(scaled * self._width + self._middle)[
             ..., self.changing
         ]
+
+
+def _telling_columns(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Find the columns that are measured more often when some value is high or low.
+
+    Of the tests that are ordered together, only one counts.
+    """
+    share = (~np.isnan(values)).mean(axis=0)
+    candidates = np.flatnonzero((share > 0.05) & (share < 0.95))
+    flags = ~np.isnan(values[:, candidates]) - share[candidates]
+    flags /= flags.std(axis=0)
+    links, counts = pairwise_moments(flags, np.hstack([values, ragged.previous(values, lengths)]))
+    strength = (np.abs(links) - 4 / np.sqrt(counts + 1)).max(axis=1, initial=0)
+    together, chosen = np.abs(flags.T @ flags) / len(flags), []
+    for j in np.argsort(-strength)[: np.count_nonzero(strength > _TELLING_CORRELATION)]:
+        if (together[j, chosen] < _SAME_PANEL_CORRELATION).all():
+            chosen.append(j)
+    return candidates[sorted(chosen)]

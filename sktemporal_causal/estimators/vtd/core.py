@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ...nn.batching import Batch, Sequences
 from . import factors
-from .choices import choose
+from .choices import HIDDEN_PRICE, Choice, choose
 from .coding import Coder
 from .filtering import Beliefs, Weights, run_filter
+from .lasting import lasting_directions, with_lasting_parts
 from .model import StateModel, drift_inputs
 from .newton import Freedom, Likelihood, maximise
 from .paths import find_paths, ridge_residuals
-from .terms import Term, Terms, chart_terms
+from .terms import LAST_CHART, Terms, chart_terms, lagged
 
 _BATCH_ROWS = 40_000
 _STRUCTURE_ROWS = 80_000
@@ -24,7 +25,8 @@ _MOST_FREE_PATHS = 200
 _ROUGH, _FINE = (20.0, 8), (0.5, 20)
 _WORTH_A_CLIMB = 200.0
 _RARELY_MEASURED = 0.08
-_OWN_LAST_VALUE = Term("chart", span=1)
+_NEAR, _LEAST_NEAR = 4.0, 10
+_CLOSE_CALL = 12.0
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,21 @@ def fit_core(
     builder = _Builder(coder, sample, n_latent, direct)
     builder.climb(sample, _ROUGH)
     beliefs = builder.beliefs()
+    if builder.add_slow_coordinates(beliefs, n_latent):
+        builder.climb(sample, _ROUGH)
+        beliefs = builder.beliefs()
     if builder.add_chart_paths(beliefs) > _WORTH_A_CLIMB:
         builder.climb(sample, _ROUGH)
         beliefs = builder.beliefs()
-    evidence = builder.add_choices(beliefs, hidden, direct)
+    choices = choose(builder.model, sample, beliefs, hidden, direct)
+    if any(abs(choice.evidence - HIDDEN_PRICE) < _CLOSE_CALL for choice in choices):
+        builder.climb(sample, _FINE)
+        choices = choose(builder.model, sample, builder.beliefs(), hidden, direct)
+    builder.add_choices(choices)
     builder.climb(sample, _FINE)
     if enough < len(data):
         builder.climb(batches_of(data), _FINE)
-    return Core(builder.model, builder.freedom, evidence)
+    return Core(builder.model, builder.freedom, np.array([choice.evidence for choice in choices]))
 
 
 class _Builder:
@@ -78,11 +87,11 @@ class _Builder:
         self.inputs = np.concatenate(
             [self.candidates.design(coder.with_clock(batch), batch["present"]) for batch in sample]
         )
-        self.own = self.candidates.columns_of(_OWN_LAST_VALUE)
+        self.own = self.candidates.columns_of(LAST_CHART)
         self.active = np.union1d(np.flatnonzero(self.candidates.kept), self.own)
-        weights, variances = self._start(coder, n_latent)
+        weights = self._start(coder, n_latent)
         self.model = StateModel(coder, weights, self.candidates.select(self.active))
-        self.freedom = Freedom(variances, {})
+        self.freedom = Freedom(self._variances(coder, weights), {})
         self._mark_shrunk()
 
     def _rows(self, series: list[Tensor]) -> np.ndarray:
@@ -92,12 +101,33 @@ class _Builder:
             [x.masked_fill(~b["measured"], torch.nan)[b["present"]] for x, b in parts]
         )
 
-    def _start(self, coder: Coder, n_latent: int) -> tuple[Weights, Weights]:
+    def _near_decisions(self, chart: np.ndarray) -> np.ndarray:
+        """Flag the columns of `chart` (rows, d) that go most with a change of treatment."""
+        given, before, decided = (
+            np.concatenate([series(b)[b["present"]] for b in self.sample])
+            for series in (
+                lambda b: b["treatment"],
+                lambda b: lagged(b["treatment"], 1),
+                lambda b: b["decided"],
+            )
+        )
+        changes = ridge_residuals(before[decided], given[decided])
+        links, counts = factors.pairwise_moments(chart[decided], changes)
+        strength = (np.abs(links) * np.sqrt(counts) / (changes.std(axis=0) + 1e-9)).max(axis=1)
+        return (strength > _NEAR) | (np.argsort(np.argsort(-strength)) < _LEAST_NEAR)
+
+    def _start(self, coder: Coder, n_latent: int) -> Weights:
         chart = self._rows([batch["chart"] for batch in self.sample])
         d, first = chart.shape[1], self.inputs[:, 1] == 1
         later = np.flatnonzero(first if first.all() else ~first)
         residuals = ridge_residuals(self.inputs[later], chart[later])
-        loadings, noise = factors.factor_analysis(residuals, n_latent)
+        share = coder.measured_share
+        proxies = share >= _RARELY_MEASURED * share.max(initial=0)
+        loadings, noise = factors.factor_analysis(residuals, n_latent, proxies)
+        if loadings.shape[1] == n_latent:
+            # Where not everything fits in the state, it should hold what decisions follow.
+            proxies &= self._near_decisions(chart)
+            loadings, noise = factors.factor_analysis(residuals, n_latent, proxies)
         paths, k = np.zeros((self.inputs.shape[1], d), dtype=np.float32), loadings.shape[1]
         if len(self.own) and not first.all():
             before = self.inputs[later][:, self.own]
@@ -129,21 +159,23 @@ class _Builder:
             "pull": torch.zeros(1, self.k_given, k),
             "choice_paths": torch.zeros(1, 0, self.k_given),
         }
+        self.proxies = proxies
+        return weights
+
+    def _variances(self, coder: Coder, weights: Weights) -> Weights:
+        """Return the prior variances of the weights before any path is added."""
         variances = {name: torch.full_like(weight, 4.0) for name, weight in weights.items()}
-        rare = torch.from_numpy(
-            coder.measured_share < _RARELY_MEASURED * coder.measured_share.max(initial=0)
-        )
-        weights["loadings"][:, rare] = variances["loadings"][:, rare] = 0
+        variances["loadings"][:, ~self.proxies] = 0
         variances["shock"] = variances["shock"].tril()
         variances["log_noise"] *= 10
         variances["log_rate"] *= coder.irregular
         variances["pull"] *= 0
-        free = np.zeros(paths.shape, dtype=np.float32)
+        free = np.zeros((self.inputs.shape[1], len(self.proxies)), dtype=np.float32)
         free[self.candidates.kept], free[self.own, np.arange(len(self.own))] = 25.0, 1.0
         variances["chart_paths"] = torch.from_numpy(free[None, self.active])
         if coder.schema.single_decision and coder.schema.first_treated >= len(coder.log_odds):
             variances["response"] *= 0
-        return weights, variances
+        return variances
 
     def _mark_shrunk(self) -> None:
         variances, shrunk = self.freedom.variances, self.freedom.shrunk
@@ -167,6 +199,18 @@ class _Builder:
             run_filter(model.weights, model.with_inputs(b), model.coder.irregular)
             for b in self.sample
         ]
+
+    def add_slow_coordinates(self, beliefs: list[Beliefs], n_latent: int) -> bool:
+        """Give the state lasting parts, where patients keep returning to levels of their own."""
+        weights = self.model.weights
+        k = weights["loadings"].shape[2]
+        directions = lasting_directions(beliefs, self.sample)[:, : n_latent - k]
+        if not directions.numel():
+            return False
+        self.model.weights = with_lasting_parts(weights, directions)
+        self.freedom = Freedom(self._variances(self.model.coder, self.model.weights), {})
+        self._mark_shrunk()
+        return True
 
     def add_chart_paths(self, beliefs: list[Beliefs]) -> float:
         """Add the direct paths that predict the filter's errors, and return their gain."""
@@ -200,9 +244,8 @@ class _Builder:
         self._mark_shrunk()
         return gain
 
-    def add_choices(self, beliefs: list[Beliefs], hidden: bool | str, direct: bool) -> np.ndarray:
-        """Add the model of the decisions, and return each treatment's evidence of hiddenness."""
-        choices = choose(self.model, self.sample, beliefs, hidden, direct)
+    def add_choices(self, choices: list[Choice]) -> None:
+        """Add the model of each treatment's decisions."""
         self.model.choice_terms = Terms(sum((choice.terms.terms for choice in choices), ()))
         pull = np.array([choice.pull for choice in choices])
         is_hidden = pull.any(axis=1)
@@ -210,7 +253,6 @@ class _Builder:
         coef = block_diag(*(choice.coef[:, None] for choice in choices))
         variance = block_diag(*(choice.variance[:, None] for choice in choices))
         self._set("choice_paths", coef, variance * is_hidden)
-        return np.array([choice.evidence for choice in choices])
 
     def _set(self, name: str, values: np.ndarray, variances: np.ndarray) -> None:
         self.model.weights[name] = torch.tensor(values[None], dtype=torch.float32)

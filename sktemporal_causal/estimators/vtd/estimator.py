@@ -296,7 +296,11 @@ class VTD(BaseTemporalEstimator):
                     name, np.full(charts.panel.shape[:2] + rows[name].shape[1:], np.nan)
                 )
                 result[name][patients[panel.patients], panel.steps] = rows[name]
-        result.columns = np.array(self.cohort_.panel.feature_names)[model.coder.changing].tolist()
+        names = np.array(self.cohort_.panel.feature_names)[model.coder.changing]
+        result.columns = [
+            *names.tolist(),
+            *(f"{name} measured" for name in names[model.coder.telling]),
+        ]
         result.loadings, result.pull = (
             model.weights[name][0].numpy().copy() for name in ("loadings", "pull")
         )

@@ -22,26 +22,30 @@ def pairwise_moments(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, n
     return parts[0][1].T @ parts[1][1] / counts.clip(min=1), counts
 
 
-def factor_analysis(residuals: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+def factor_analysis(
+    residuals: np.ndarray, most: int, proxies: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Return loadings (d, k) and error variances (d,), with k from 0 to `most` chosen by BIC.
 
     `residuals` (rows, d) are the charts less what the chart before predicts. A hidden state
-    leaves them correlated, as it can neither be read exactly nor stands still.
+    leaves them correlated, as it can neither be read exactly nor stands still. Only the columns
+    flagged as `proxies` get loadings.
     """
     covariance, counts = pairwise_moments(residuals, residuals)
     d, scale = len(covariance), np.sqrt(covariance.diagonal() + LEAST_CHART_NOISE)
     np.fill_diagonal(counts, 0)
+    counts *= proxies * proxies[:, None]
     size = max(counts.max(initial=0), 2.0)
     # Scaling by the rows behind each correlation gives all of them the same noise.
     correlation = covariance / scale / scale[:, None] * np.sqrt(counts / size) + np.eye(d)
     best, uniqueness, best_cost = np.zeros((d, 0)), np.ones(d), size * d / 2
-    for k in range(1, min(most, d - 1) + 1):
+    for k in range(1, min(most, proxies.sum() - 1) + 1):
         loadings, trial, misfit = _fit_factors(correlation, k, uniqueness)
-        cost = size * misfit / 2 + np.log(size) / 2 * (d * k - k * (k - 1) / 2)
+        cost = size * misfit / 2 + np.log(size) / 2 * (proxies.sum() * k - k * (k - 1) / 2)
         if cost >= best_cost:
             break
         best, uniqueness, best_cost = loadings, trial, cost
-    boost = (size / counts.max(axis=1, initial=1)) ** 0.5
+    boost = (size / counts.max(axis=1, initial=1)) ** 0.5 * proxies
     best = best * np.minimum(boost, _LARGEST_START / (np.linalg.norm(best, axis=1) + 1e-9))[:, None]
     return best * scale[:, None], (1 - (best**2).sum(axis=1)) * scale**2
 

@@ -69,6 +69,9 @@ class Term:
         return total
 
 
+LAST_CHART = Term("chart", span=1)
+
+
 def lagged(values: Tensor, lag: int) -> Tensor:
     """Delay series (n, T, width) by `lag` steps, with zeros before them."""
     lag = min(lag, values.shape[1])
@@ -141,7 +144,7 @@ def chart_terms(k: int, irregular: bool, direct: bool) -> list[Term]:
     terms = [Term("one", kept=True), Term("early", columns=(0,), kept=True), Term("progress")]
     terms += [Term("context", by=("later", 0)), Term("context", by=("early", 0))]
     if direct:
-        terms += [Term("chart", span=1), Term("treatment", span=1)]
+        terms += [LAST_CHART, Term("treatment", span=1)]
         terms += [Term("chart", span=1, by=("treatment", j), inside=True) for j in range(k)]
         terms += [Term("context", span=1, by=("treatment", j), inside=True) for j in range(k)]
     if direct and irregular:
