@@ -13,6 +13,7 @@ from ._version import __version__
 from .data.cohort import Cohort
 from .data.plans import Plan, read_plan
 from .data.queries import resolve_start, resolve_window
+from .data.target import refusing_keyword_treatments
 from .data.training import read_cohort
 from .nuisance.support import NoSupportError, Support
 from .randomness import make_rng
@@ -43,6 +44,7 @@ class CohortEstimator(BaseEstimator):
         """Return the most patients to learn from, or None for all."""
         return None
 
+    @refusing_keyword_treatments
     def fit(self, X: Any, A: Any = None, y: Any = None) -> Self:
         """Learn from patient histories.
 
@@ -77,8 +79,7 @@ class CohortEstimator(BaseEstimator):
         work._learn(cohort, rng)
         if plans is not None:
             work._prepare(plans)
-        vars(self).clear()
-        vars(self).update(vars(work))
+        self.__dict__ = work.__dict__
         return self
 
     def _learn(self, cohort: Cohort, rng: np.random.Generator) -> None:

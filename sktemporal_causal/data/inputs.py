@@ -95,8 +95,8 @@ def read_treatments(A: Any, panel: Panel) -> Recorded:
     """Read A into rows of shape (..., k) that hold only 0, 1 and NaN."""
     given = _read(A, "A", panel)
     rows, lengths = given.rows, given.lengths
-    if panel.shape[1] == 1 and lengths is not None and rows.ndim == 1 and np.ptp(lengths) == 0:
-        rows, lengths = rows.reshape(len(panel), -1), None
+    if panel.shape[1] == 1 and lengths is not None and rows.ndim == 1 and (lengths == 1).all():
+        lengths = None
     rows = rows[:, None] if rows.ndim == 1 else rows
     if rows.ndim > 2 or not 1 <= rows.shape[1] <= MAX_TREATMENTS:
         raise ValueError(

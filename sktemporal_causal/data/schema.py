@@ -1,11 +1,11 @@
 """What the training data looked like, and the encoding that gives new data the same look."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from . import ragged
+from .layout import Layout
 from .limits import MAX_COLUMNS
 from .panel import Panel
 
@@ -16,7 +16,7 @@ GAP_TOLERANCE = 0.11
 
 
 @dataclass(frozen=True)
-class Schema:
+class Schema(Layout):
     """The columns, timing and outcome type of a training cohort.
 
     Attributes
@@ -41,12 +41,6 @@ class Schema:
         Whether real steps with nothing measured occur.
     """
 
-    feature_names: tuple[str, ...]
-    static_names: tuple[str, ...]
-    named: bool
-    categories: dict[str, tuple[str, ...]]
-    treatment_names: tuple[str, ...]
-    outcome_name: str
     n_steps: int
     single_decision: bool
     per_step: bool
@@ -71,62 +65,21 @@ class Schema:
             return self.outcome_mirror
         return f"previous {self.outcome_name}"
 
-    def check_columns(self, panel: Panel) -> None:
-        """Raise unless `panel` has the training columns."""
-        if not (self.named and panel.named):
-            for kind, wanted, found in (
-                ("features", self.feature_names, panel.feature_names),
-                ("static columns", self.static_names, panel.static_names),
-            ):
-                if len(found) != len(wanted):
-                    raise ValueError(
-                        f"X has {len(found)} {kind}, but the estimator is expecting "
-                        f"{len(wanted)} {kind} as input."
-                    )
-            return
-        wanted, found = (p.feature_names + p.static_names for p in (self, panel))
-        ignored = (self.outcome_name, *self.treatment_names)
-        missing = [name for name in wanted if name not in found]
-        extra = [name for name in found if name not in wanted + ignored]
-        if missing or extra:
-            raise ValueError(
-                "X has other columns than at fit. "
-                + (f"Missing: {missing}. " if missing else "")
-                + (f"Not seen at fit: {extra}." if extra else "")
-            )
-        for name in set(self.feature_names) & set(panel.static_names):
-            raise ValueError(f"Column {name!r} varied over time at fit, but is static in X.")
-
     def encode(self, panel: Panel) -> Panel:
         """Return `panel` with the training columns in their order, all numeric.
 
         Each level of a text column becomes a 0/1 column ``"name=level"`` (the first of only two
         levels is left out). Past outcomes become a last column, and times count median gaps.
         """
-        self.check_columns(panel)
-        if not (self.named and panel.named):
-            renamed = dict(
-                zip(
-                    panel.feature_names + panel.static_names,
-                    self.feature_names + self.static_names,
-                    strict=True,
-                )
-            )
-            panel = panel.replace(
-                feature_names=self.feature_names,
-                static_names=self.static_names,
-                categories={renamed[name]: found for name, found in panel.categories.items()},
-            )
-        values, names = panel.values, self.feature_names
-        if panel.feature_names != names or {*self.categories, *panel.categories} & {*names}:
-            values, names = self._stack(panel, names, static=False)
+        panel = self.align(panel)
+        values, names = self._one_hot(panel.values, self.feature_names)
         if self.first_outcome is not None:
             past = np.full(len(values), np.nan)
             if panel.outcomes is not None:
                 past = ragged.previous(panel.outcomes, panel.lengths)
             values = np.column_stack([values, past.astype(values.dtype)])
             names = (*names, str(self.outcome_column))
-        static, static_names = self._stack(panel, self.static_names, static=True)
+        static, static_names = self._one_hot(panel.static, self.static_names)
         if not 1 <= len(names) + len(static_names) <= MAX_COLUMNS:
             raise ValueError(
                 f"X has {len(names) + len(static_names):,} feature(s) (shape={panel.shape}), "
@@ -144,30 +97,22 @@ class Schema:
             times=self._encode_times(panel),
         )
 
-    def _stack(
-        self, panel: Panel, names: tuple[str, ...], static: bool
+    def _one_hot(
+        self, values: np.ndarray, names: tuple[str, ...]
     ) -> tuple[np.ndarray, tuple[str, ...]]:
-        columns = dict(part for name in names for part in self._columns(panel, name, static))
-        size = len(panel) if static else len(panel.values)
-        return np.column_stack([np.empty((size, 0)), *columns.values()]), tuple(columns)
-
-    def _columns(self, panel: Panel, name: str, static: bool) -> Iterator[tuple[str, np.ndarray]]:
-        if name in panel.static_names:
-            column = panel.static[:, panel.static_names.index(name)]
-        else:
-            column = panel.values[:, panel.feature_names.index(name)]
-            column = column[panel.first_rows] if static else column
-        empty = np.isnan(column)
-        if (name in self.categories) != (name in panel.categories) and not empty.all():
-            then, now = ("text", "numbers") if name in self.categories else ("numbers", "text")
-            raise ValueError(f"Column {name!r} held {then} at fit, but holds {now} in X.")
-        if name not in self.categories:
-            yield name, column
-            return
-        code = {level.casefold(): c for c, level in enumerate(panel.categories.get(name, ()))}
-        levels = self.categories[name]
-        for level in levels[1:] if len(levels) == 2 else levels:
-            yield f"{name}={level}", np.where(empty, np.nan, column == code.get(level.casefold()))
+        if not self.categories.keys() & names:
+            return values, names
+        columns = {}
+        for name, column in zip(names, values.T, strict=True):
+            if (levels := self.categories.get(name)) is None:
+                columns[name] = column
+                continue
+            two = len(levels) == 2
+            # A single flag has no way but "unknown" to show a new label.
+            unknown = np.isnan(column) | (two & (column >= 2))
+            for code in range(two, len(levels)):
+                columns[f"{name}={levels[code]}"] = np.where(unknown, np.nan, column == code)
+        return np.column_stack([values[:, :0], *columns.values()]), tuple(columns)
 
     def _encode_times(self, panel: Panel) -> np.ndarray | None:
         if panel.shape[1] == 1:

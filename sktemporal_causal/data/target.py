@@ -1,6 +1,8 @@
 """Treatment and outcome packed into the one target that scikit-learn passes around."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -8,6 +10,11 @@ from . import ragged
 from .arrays import as_floats, flatten, is_sequence_list
 
 _FIELDS = ("treatment", "outcome")
+_HOW_TO_FIT = (
+    "Write fit(X, A, y), or, for GridSearchCV, Pipeline and cross-validation, "
+    "fit(X, make_target(A, y)), with `from sktemporal_causal import make_target`."
+)
+_Fit = TypeVar("_Fit", bound=Callable[..., Any])
 
 
 def make_target(A: Any, y: Any) -> np.ndarray:
@@ -67,7 +74,18 @@ def unpack_target(A: Any, y: Any, *, required: bool = True) -> tuple[Any, Any]:
     if required and (A is None or y is None):
         raise ValueError(
             "This requires y to be passed, but the target y is None: both treatments and outcomes "
-            "are needed. Write fit(X, A, y), or, for GridSearchCV, Pipeline and cross-validation, "
-            "fit(X, make_target(A, y)), with `from sktemporal_causal import make_target`."
+            f"are needed. {_HOW_TO_FIT}"
         )
     return A, y
+
+
+def refusing_keyword_treatments(fit: _Fit) -> _Fit:
+    """Make `fit` explain ``search.fit(X, y, A=A)``, where Python only says that A is repeated."""
+
+    @wraps(fit)
+    def checked(self: Any, *args: Any, **keywords: Any) -> Any:
+        if len(args) > 1 and "A" in keywords:
+            raise TypeError(f"A= cannot follow y, and would not reach a scorer. {_HOW_TO_FIT}")
+        return fit(self, *args, **keywords)
+
+    return cast(_Fit, checked)

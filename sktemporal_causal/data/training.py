@@ -66,7 +66,8 @@ def _check_steps(
     for patient in np.flatnonzero(wrong)[:1]:
         raise ValueError(
             f"{name} has {given.lengths[patient]} steps but X has {panel.lengths[patient]} for "
-            f"patient {panel.ids[patient]}. For one value a patient, pass shape (n,)."
+            f"patient {panel.ids[patient]}. For one value a patient, pass shape (n,); for k "
+            "treatments at once, shape (n, steps, k)."
         )
 
 
@@ -181,7 +182,7 @@ def _assemble(
     schema = Schema(
         **_describe(panel, single),
         n_steps=n_steps,
-        single_decision=single or n_steps == 1 and not per_step,
+        single_decision=single or (n_steps == 1 and not per_step),
         per_step=per_step,
         binary=binary,
         time_to_event=time_to_event,

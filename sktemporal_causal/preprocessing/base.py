@@ -12,7 +12,7 @@ from ..data import Panel, ragged
 from ..data.arrays import is_sequence_list, is_table
 from ..data.columns import write_columns
 from ..data.inputs import as_panel, may_be_padded, measured_rows, refuse_zero_padding
-from .layout import Layout
+from ..data.layout import Layout
 
 
 class PanelTransformer(BaseEstimator):

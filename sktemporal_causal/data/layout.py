@@ -1,11 +1,11 @@
-"""Give new data the columns and category codes that a transformer was fitted on."""
+"""Give new data the columns and category codes of the training data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
-from ..data import Panel
-from ..data.columns import recode, stack
+from .columns import recode, stack
+from .panel import Panel
 
 
 @dataclass(frozen=True)
@@ -16,19 +16,44 @@ class Layout:
     static_names: tuple[str, ...]
     named: bool
     categories: dict[str, tuple[str, ...]]
-    ignored: tuple[str, ...]
+    treatment_names: tuple[str, ...]
+    outcome_name: str
 
-    @classmethod
-    def of(cls, panel: Panel) -> "Layout":
+    @staticmethod
+    def of(panel: Panel) -> "Layout":
         """Describe `panel`."""
-        ignored = (panel.outcome_name, *panel.treatment_names)
-        return cls(panel.feature_names, panel.static_names, panel.named, panel.categories, ignored)
+        return Layout(*(getattr(panel, field.name) for field in fields(Layout)))
+
+    def check_columns(self, panel: Panel) -> None:
+        """Raise unless `panel` has the training columns."""
+        if not (self.named and panel.named):
+            for kind, wanted, found in (
+                ("features", self.feature_names, panel.feature_names),
+                ("static columns", self.static_names, panel.static_names),
+            ):
+                if len(found) != len(wanted):
+                    raise ValueError(
+                        f"X has {len(found)} {kind}, but the estimator is expecting "
+                        f"{len(wanted)} {kind} as input."
+                    )
+            return
+        wanted, found = (p.feature_names + p.static_names for p in (self, panel))
+        ignored = (self.outcome_name, *self.treatment_names)
+        missing = [name for name in wanted if name not in found]
+        extra = [name for name in found if name not in wanted + ignored]
+        if missing or extra:
+            raise ValueError(
+                "X has other columns than at fit. "
+                + (f"Missing: {missing}. " if missing else "")
+                + (f"Not seen at fit: {extra}." if extra else "")
+            )
+        for name in set(self.feature_names) & set(panel.static_names):
+            raise ValueError(f"Column {name!r} varied over time at fit, but is static in X.")
 
     def align(self, panel: Panel) -> Panel:
         """Return `panel` with these columns in this order. Unseen labels get new, higher codes."""
-        if self.named and panel.named:
-            self._check_names(panel)
-        else:
+        self.check_columns(panel)
+        if not (self.named and panel.named):
             panel = self._named_by_position(panel)
         if (panel.feature_names, panel.static_names, panel.categories) == (
             self.feature_names,
@@ -47,27 +72,7 @@ class Layout:
             categories=categories,
         )
 
-    def _check_names(self, panel: Panel) -> None:
-        wanted, found = (p.feature_names + p.static_names for p in (self, panel))
-        missing = [name for name in wanted if name not in found]
-        extra = [name for name in found if name not in wanted + self.ignored]
-        if missing or extra:
-            raise ValueError(
-                f"X has other columns than at fit. Missing: {missing}. Not seen at fit: {extra}."
-            )
-        for name in set(self.feature_names) & set(panel.static_names):
-            raise ValueError(f"Column {name!r} varied over time at fit, but is static in X.")
-
     def _named_by_position(self, panel: Panel) -> Panel:
-        for kind, wanted, found in (
-            ("features", self.feature_names, panel.feature_names),
-            ("static columns", self.static_names, panel.static_names),
-        ):
-            if len(found) != len(wanted):
-                raise ValueError(
-                    f"X has {len(found)} {kind}, but the transformer is expecting "
-                    f"{len(wanted)} {kind} as input."
-                )
         old, new = (p.feature_names + p.static_names for p in (panel, self))
         return panel.replace(
             feature_names=self.feature_names,
