@@ -1,8 +1,30 @@
-"""A cohort with a confounder that leaves no trace in the chart, and whose strength is known."""
+"""Sensitivity bounds against a confounder that leaves no trace, and whose strength is known.
+
+    python -m benchmarks.known_strength [--seeds 20] [--patients 4000]
+
+The treatment does nothing, so the whole estimate is bias. The strength that explains it away
+should be the true one or less, and the interval at the true strength should hold 0.
+"""
+
+import argparse
 
 import numpy as np
 from scipy.special import expit, logit
 from sklearn.utils import Bunch
+
+from sktemporal_causal import SequentialDR
+from sktemporal_causal.diagnostics import sensitivity
+
+# Steps, whether one confounder acts at all of them, whether the outcome is binary, and strength.
+CASES = [
+    (1, False, False, 1.5),
+    (1, False, False, 3),
+    (3, False, False, 2),
+    (3, True, False, 1.5),
+    (3, True, False, 2),
+    (3, True, True, 2),
+    (5, True, False, 1.5),
+]
 
 
 def make_known_strength(n, steps, strength, *, persistent=False, effect=0.5, binary=False, seed=0):
@@ -35,3 +57,43 @@ def make_known_strength(n, steps, strength, *, persistent=False, effect=0.5, bin
         )
     y = level + 0.3 * X[:, :, 0].mean(axis=1) + 0.05 * rng.normal(size=n)
     return Bunch(X=X, A=A, y=y, ate=effect)
+
+
+def analyse(n, steps, persistent, binary, strength, seed):
+    """Return the false effect, the strength that explains it away, and which intervals hold 0."""
+    data = make_known_strength(
+        n, steps, strength, persistent=persistent, effect=0, binary=binary, seed=seed
+    )
+    model = SequentialDR(random_state=seed).fit(data.X, data.A, data.y)
+    result = sensitivity(model, data.X, data.A, data.y, strength=[1, strength])
+    holds = (result.bounds.ci_lower <= 0) & (result.bounds.ci_upper >= 0)
+    return result.effect, result.explains_away, *holds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--patients", type=int, default=4000)
+    options = parser.parse_args()
+    print(
+        "| Steps | Confounder | Outcome | True strength | False effect | Explained away at "
+        "| Plain interval holds 0 | Interval at the true strength holds 0 |\n" + "|---" * 8 + "|"
+    )
+    for case in CASES:
+        runs = [analyse(options.patients, *case, seed) for seed in range(options.seeds)]
+        effect, away, plain, bounded = np.transpose(runs)
+        steps, persistent, binary, strength = case
+        cells = [
+            steps,
+            "lasting" if persistent else "new at each step",
+            "binary" if binary else "continuous",
+            strength,
+            f"{effect.mean():.2f}",
+            f"{away.mean():.2f} ± {away.std(ddof=1):.2f}",
+            *(f"{holds.sum():.0f} of {options.seeds}" for holds in (plain, bounded)),
+        ]
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@
     python -m benchmarks.mimic_scale DEMO_FOLDER [--rows 100000000] [--plain]
 
 The bare scan has DuckDB count the rows of the same files, converting and keeping nothing. The
-copies go to a temporary folder and are deleted: about 1.6 GB, or 11 GB with --plain.
+copies go to a temporary folder and are deleted: under 2 GB of gzip, and far more with --plain.
 """
 
 import argparse
@@ -41,6 +41,7 @@ def replicate(demo: Path, target: Path, copies: int, plain: bool = False) -> Non
 
 def bare_scan(folder: Path, threads: int) -> str:
     connection, rows = duckdb.connect(config={"threads": threads}), 0
+    connection.execute("SET enable_progress_bar = false")
     for file in folder.iterdir():
         columns = dict.fromkeys(pd.read_csv(file, nrows=0).columns, "VARCHAR")
         rows += connection.execute(

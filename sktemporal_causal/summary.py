@@ -1,13 +1,17 @@
 """An estimate stated in words, for a terminal or a notebook."""
 
 from dataclasses import dataclass
+from functools import partial
 from html import escape
+from textwrap import fill
 
 import numpy as np
 
 from .data.schema import LAST
 from .inference import EffectInference
 from .questions import Question
+
+_TERMINAL_WIDTH = 80
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,8 +23,12 @@ class Summary:
 
     def __repr__(self) -> str:
         width = max(map(len, self.lines))
-        body = [f"  {label:<{width}}  {text}" for label, text in self.lines.items()]
-        return "\n".join([self.question, *body])
+        wrap = partial(fill, width=_TERMINAL_WIDTH, break_on_hyphens=False, break_long_words=False)
+        body = [
+            wrap(text, initial_indent=f"  {label:<{width}}  ", subsequent_indent=" " * (width + 4))
+            for label, text in self.lines.items()
+        ]
+        return "\n".join([wrap(self.question), *body])
 
     def _repr_html_(self) -> str:
         cell = 'style="text-align:left"'

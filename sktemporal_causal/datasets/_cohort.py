@@ -16,17 +16,12 @@ def code_table(name: str, **options: Any) -> pd.DataFrame:
         return pd.read_csv(file, **options)
 
 
-def check_choice(argument: str, value: Any, choices: Any) -> None:
-    """Refuse a value that is not one of the choices."""
-    if value not in list(choices):
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"{argument} must be one of {listed}; got {value!r}.")
-
-
 class Attrition:
     """Counts how many stays or people each rule of a cohort removes."""
 
     def __init__(self, source: object, first: str, count: int) -> None:
+        if not count:
+            raise ValueError(f"The cohort from {source} is empty: there are no {first}.")
         self._source = source
         self._rows = [(first, 0, count)]
 

@@ -111,8 +111,9 @@ def _parse(records: list[tuple[str, bytes]]) -> pd.DataFrame:
 
 def _parse_rows(text: bytes) -> pd.DataFrame:
     types = {"time": "category", "parameter": "category", "value": float}
+    blank = ["", "NaN", "nan"]  # Not "NA", which is sodium.
     rows = pd.read_csv(
-        io.BytesIO(text), names=list(types), dtype=types, na_values=[""], keep_default_na=False
+        io.BytesIO(text), names=list(types), dtype=types, na_values=blank, keep_default_na=False
     ).dropna(how="all")
     if rows[["time", "value"]].isna().any(axis=None):
         raise ValueError("a line lacks its time or value.")

@@ -12,8 +12,9 @@ from sklearn.utils import Bunch
 
 from ..data import Panel, ragged
 from . import _nacc_variables as variables
-from ._cohort import Attrition, as_bunch, check_choice, code_table
+from ._cohort import Attrition, as_bunch, code_table
 from ._nacc_export import Export
+from .arguments import check_choice
 
 _REQUIRED = ("NACCAGE", "NACCUDSD", "NACCALZD", "NACCYOD", "NACCMOD")
 _YEAR = pd.Timedelta(days=365.25)
@@ -75,8 +76,8 @@ def load_nacc(
     """
     cohorts = code_table("nacc_cohorts", index_col="cohort")
     treatments = code_table("nacc_treatments", index_col="treatment")
-    check_choice("cohort", cohort, cohorts.index)
-    check_choice("treatment", treatment, treatments.index)
+    check_choice("cohort", cohort, list(cohorts.index))
+    check_choice("treatment", treatment, list(treatments.index))
     if not isinstance(max_steps, Integral) or max_steps < 1:
         raise ValueError(f"max_steps must be a whole number of 1 or more; got {max_steps!r}.")
     group, drug = cohorts.loc[cohort], treatments.loc[treatment]

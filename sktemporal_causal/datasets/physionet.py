@@ -9,9 +9,10 @@ import pandas as pd
 from sklearn.utils import Bunch
 
 from ..data import Panel
-from ._cohort import Attrition, as_bunch, check_choice, code_table
+from ._cohort import Attrition, as_bunch, code_table
 from ._icu_steps import HOUR, VENTILATION_GAP, as_minutes, episodes, on_steps
 from ._physionet_files import read_deaths, read_records
+from .arguments import check_choice
 
 _RECORD_END = 48 * HOUR
 # Nine in ten ventilator checks follow the one before within this time.
@@ -60,7 +61,7 @@ def load_physionet2012(
         attrition : DataFrame
             How many stays each rule removed.
     """
-    check_choice("outcome", outcome, _OUTCOMES)
+    check_choice("outcome", outcome, list(_OUTCOMES))
     minutes = as_minutes("step", step, longest="24h")
     path = Path(path).expanduser()
     ids, rows = read_records(path)

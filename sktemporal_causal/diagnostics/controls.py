@@ -59,7 +59,7 @@ def placebo_test(
     placebo = given.rows.copy()
     if given.lengths is None:
         placebo[cohort.positions] = drawn[cohort.panel.last_rows]
-        placebo = placebo[:, 0] if placebo.shape[1] == 1 else placebo
+        placebo = placebo[:, 0]
     else:
         firsts = ragged.first_rows(given.lengths)[cohort.positions]
         placebo[ragged.leading_rows(firsts, cohort.panel.lengths)] = drawn

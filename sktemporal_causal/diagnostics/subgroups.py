@@ -93,7 +93,7 @@ def _span(numbers: np.ndarray) -> str:
     if low == high:
         return f"{low:.10g}"
     decimals = 2 - int(np.floor(np.log10(high - low)))
-    return f"{round(float(low), decimals):.10g} to {round(float(high), decimals):.10g}"
+    return " to ".join(f"{round(float(end), decimals):z.10g}" for end in (low, high))
 
 
 def _against(inference: EffectInference, patients: np.ndarray, others: np.ndarray) -> float:

@@ -1,12 +1,14 @@
 """Plots as scikit-learn style Display classes. Drawing needs the ``plot`` extra."""
 
 from .checks import EffectCalibrationDisplay, SensitivityDisplay
+from .comparison import ComparisonDisplay
 from .effects import EffectDistributionDisplay, SubgroupDisplay, TrajectoryDisplay
 from .training import TrainingCurveDisplay
 from .weights import BalanceDisplay, OverlapDisplay, PropensityDisplay
 
 __all__ = [
     "BalanceDisplay",
+    "ComparisonDisplay",
     "EffectCalibrationDisplay",
     "EffectDistributionDisplay",
     "OverlapDisplay",

@@ -78,4 +78,4 @@ class SensitivityDisplay(Display):
             entries.append((ax.scatter(away, 0, color="C3"), f"explained away at {away:.2f}"))
         ax.set_xlabel("Hidden confounding (odds ratio a step)")
         ax.set_ylabel(f"Average effect on {self.result.outcome_name}")
-        add_legend(ax, entries)
+        add_legend(ax, entries, loc="upper left")

@@ -43,6 +43,7 @@ class OverlapDisplay(Display):
         if len(part) > 1:
             whole_numbers(ax.xaxis)
         ax.set_yscale("symlog", linthresh=1, linscale=0.3)
+        ax.yaxis.set_major_formatter("{x:,.0f}")
         ax.set_ylim(0, 2 * max(self.table.followed.max(), LEAST_EFFECTIVE_SIZE))
         ax.set(xlabel="Step", ylabel="Patients still on the plan")
         add_legend(ax, entries)

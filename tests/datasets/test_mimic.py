@@ -1,6 +1,7 @@
 """load_mimic on a tiny made-up download in the layout of MIMIC-III."""
 
 import gzip
+import subprocess
 import sys
 import tempfile
 
@@ -174,6 +175,7 @@ def test_one_sofa_point_is_not_sepsis(tables, tmp_path):
 def test_other_spellings_and_odd_paths_give_the_same_cohort(tables, tmp_path):
     expected = load(save(tables, tmp_path / "plain"))
     for name, rows in tables.items():
+        rows = rows.replace("No Response-ETT", "No\N{NO-BREAK SPACE}Response-ETT")
         rows = rows.iloc[::-1, ::-1].assign(**{'"); drop table source; --': "x"})
         # An empty row also turns the ids into floats.
         tables[name] = rows.reindex([*rows.index, -1])
@@ -240,7 +242,16 @@ def test_bad_options_are_named(tmp_path, options):
         load_mimic(tmp_path, **options)
 
 
-def test_without_duckdb_the_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "duckdb", None)
-    with pytest.raises(ImportError, match=r"sktemporal_causal\[mimic\]"):
-        load_mimic(tmp_path)
+def test_a_table_of_no_stays_says_so(tables, tmp_path):
+    tables["icustays"] = tables["icustays"].iloc[:0]
+    with pytest.raises(ValueError, match="empty: there are no ICU stays"):
+        load(save(tables, tmp_path))
+
+
+def test_without_duckdb_the_datasets_import_and_the_extra_is_named(tmp_path):
+    script = (
+        "import sys; sys.modules['duckdb'] = None\n"
+        "from sktemporal_causal import datasets; datasets.load_mimic(sys.argv[1])"
+    )
+    run = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert "sktemporal_causal[mimic]" in run.stderr.splitlines()[-1]

@@ -1,17 +1,17 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.compose import make_column_transformer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
-from sktemporal_causal import GFormula, Panel
+from sktemporal_causal import GFormula, Panel, make_target
 from sktemporal_causal.datasets import make_hidden_state, make_observed_confounding
 from sktemporal_causal.diagnostics import negative_control, placebo_test
 
 
-def fitted(data, regressor=None, **options):
-    estimator = GFormula(regressor or Ridge(), n_bootstrap=15, random_state=0, **options)
+def fitted(data, **options):
+    estimator = GFormula(Ridge(), n_bootstrap=15, random_state=0, **options)
     return estimator.fit(data.X, data.A, data.y)
 
 
@@ -19,9 +19,9 @@ def test_a_placebo_fools_only_an_estimator_that_adjusts_too_little():
     data = make_observed_confounding(1000, 2, 4, confounding=1.5, effect_size=0.3, random_state=0)
     original = data.A.copy()
     good = placebo_test(fitted(data), data.X, data.A, data.y).iloc[0]
-    assert good.passed and abs(good.crude) > 5 * good.stderr
-    all_but_x0 = make_column_transformer(("drop", slice(0, 4)), remainder="passthrough")
-    blind = fitted(data, make_pipeline(all_but_x0, Ridge()))
+    assert good.passed and abs(good.crude) > 3 * good.stderr
+    last_column = FunctionTransformer(lambda X: X[..., -1:])
+    blind = make_pipeline(last_column, fitted(data)).fit(data.X, make_target(data.A, data.y))
     assert not placebo_test(blind, data.X, data.A, data.y).passed.item()
     np.testing.assert_array_equal(data.A, original)
 

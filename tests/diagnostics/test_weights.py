@@ -100,7 +100,7 @@ def test_one_decision_and_two_treatments():
     A = np.column_stack([data.A, np.random.default_rng(0).integers(2, size=300)])
     assert overlap(data.X, data.A, data.y).followed["T1", "last"] == data.A.sum()
     assert "x0 measured" in balance(data.X, data.A, data.y).loc["T1", "last"].index
-    assert overlap(data.X[:, -1], A, data.y).followed["T1", "last"] == A.all(axis=1).sum()
+    assert overlap(data.X[:, -1], A[:, None], data.y).followed["T1"].item() == A.all(axis=1).sum()
 
 
 def test_diagnostics_of_one_question_share_one_fit(monkeypatch):

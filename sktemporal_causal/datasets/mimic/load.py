@@ -11,8 +11,9 @@ from joblib import effective_n_jobs
 from sklearn.utils import Bunch
 
 from ...data import Panel
-from .._cohort import Attrition, as_bunch, check_choice
+from .._cohort import Attrition, as_bunch
 from .._icu_steps import HOUR, Steps, as_minutes
+from ..arguments import check_choice
 from .database import open_database
 from .follow_up import FEATURES, TASKS, follow
 from .readings import read_readings
@@ -73,7 +74,7 @@ def load_mimic(
         attrition : DataFrame
             How many stays each rule removed.
     """
-    check_choice("task", task, TASKS)
+    check_choice("task", task, list(TASKS))
     minutes = as_minutes("step", step, longest="24h")
     n_steps = as_minutes("follow_up", follow_up, longest="14D") // minutes
     if not n_steps:

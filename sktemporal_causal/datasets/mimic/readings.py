@@ -36,7 +36,8 @@ SELECT * FROM (
     JOIN stays USING (owner)
     JOIN items USING (item)
     LEFT JOIN texts ON source.item = texts.item
-        AND CASE WHEN has_texts THEN lower(trim(source.text)) END = texts.text
+        AND CASE WHEN has_texts THEN lower(trim(replace(source.text, chr(160), ' '))) END
+            = texts.text
     LEFT JOIN units ON source.item = units.item AND lower(trim(source.unit)) = units.unit
     WHERE error IS DISTINCT FROM 1 AND minute BETWEEN earliest AND departure
 ) WHERE value IS NOT NULL
