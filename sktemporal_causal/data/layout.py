@@ -33,8 +33,8 @@ class Layout:
             ):
                 if len(found) != len(wanted):
                     raise ValueError(
-                        f"X has {len(found)} {kind}, but the estimator is expecting "
-                        f"{len(wanted)} {kind} as input."
+                        f"X has {len(found)} {kind}, but sktemporal_causal is expecting "
+                        f"{len(wanted)} {kind} as input, as at fit."
                     )
             return
         wanted, found = (p.feature_names + p.static_names for p in (self, panel))

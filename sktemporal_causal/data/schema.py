@@ -80,11 +80,10 @@ class Schema(Layout):
             values = np.column_stack([values, past.astype(values.dtype)])
             names = (*names, str(self.outcome_column))
         static, static_names = self._one_hot(panel.static, self.static_names)
-        if not 1 <= len(names) + len(static_names) <= MAX_COLUMNS:
+        if not 1 <= (width := len(names) + len(static_names)) <= MAX_COLUMNS:
             raise ValueError(
-                f"X has {len(names) + len(static_names):,} feature(s) (shape={panel.shape}), "
-                f"counting each category, while a minimum of 1 is required and at most "
-                f"{MAX_COLUMNS:,} are supported."
+                f"X has {width:,} feature(s) (shape={len(panel), width}) while a minimum of 1 is "
+                f"required. At most {MAX_COLUMNS:,} are supported, counting each category."
             )
         return panel.replace(
             values=values,

@@ -47,7 +47,7 @@ def read_cohort(X: Any, A: Any, y: Any = None) -> Cohort:
         outcomes=panel.outcomes if step_outcomes is None else step_outcomes,
     )
     if single and step_outcomes is not None:
-        step_outcomes, final = None, step_outcomes[panel.last_rows]
+        final, step_outcomes = step_outcomes[panel.last_rows], None
     return _assemble(panel, step_outcomes, final, single, blank_steps)
 
 
@@ -195,7 +195,7 @@ def _describe(panel: Panel, single: bool) -> dict[str, Any]:
     """Return the Schema fields that follow from the charts alone."""
     assert panel.treatments is not None
     steps, k = panel.steps, panel.treatments.shape[1]
-    treated = panel.treatments.any(axis=1)
+    treated = panel.treatments.sum(axis=1) > 0
     if single:
         treated[panel.last_rows] = False
     gaps = panel.gaps[steps > 0] if panel.times is not None else np.empty(0)

@@ -72,7 +72,7 @@ class Sequences(Dataset):
         order = torch.arange(n) if generator is None else torch.randperm(n, generator=generator)
         # Lengths within a factor of four of each other may share a batch.
         size_class = (self.lengths[order].double() / self.lengths.max()).log2().div(-2).long()
-        parts = []
+        parts: list[Tensor] = []
         for value in size_class.unique():
             members = order[size_class == value]
             parts += members.tensor_split(-(-len(members) // batch_size))

@@ -58,7 +58,8 @@ class KeepBest(Callback):
         epoch, loss = len(net.history), net.history[-1, "valid_loss"]
         if not math.isfinite(loss + net.history[-1, "train_loss"]):
             raise DivergenceError(
-                f"Training diverged in epoch {epoch}: the loss is not finite. Lower lr, now {net.lr:g}."
+                f"Training diverged in epoch {epoch}: the loss is not finite. "
+                f"Lower lr, now {net.lr:g}."
             )
         self.bar_.set_postfix(held_out_loss=f"{loss:.4g}", refresh=False)
         self.bar_.update()
@@ -75,7 +76,7 @@ class KeepBest(Callback):
 
     def _remember(self, net: "SequenceNet", loss: float, epoch: int) -> None:
         self.best_loss_, net.best_epoch_ = loss, epoch
-        self.weights_ = copy.deepcopy(net.module_.state_dict())  # type: ignore[assignment]
+        self.weights_ = copy.deepcopy(net.module_.state_dict())
 
 
 class SequenceNet(NeuralNet):

@@ -43,7 +43,7 @@ class Prior:
         self.fixed = fixed
         _, member, sizes = np.unique(blocks, return_inverse=True, return_counts=True)
         # Picking one of many costs the log of their number, so that false finds stay rare.
-        self.price = np.log(sizes[member]) + 0.5 * np.log(len(sizes)) + 1.0
+        self.price = np.log(sizes[member]) + 0.5 * np.log(len(sizes) or 1) + 1.0
         groups = [np.flatnonzero((member == b) & (fixed == 0)) for b in range(len(sizes))]
         self.groups = [group for group in groups if len(group) > 1]
         self.own = np.zeros(len(blocks))

@@ -60,9 +60,10 @@ def choose(
     given = np.concatenate([x["treatment"][x["decided"]] for x in batches], dtype=float).T
 
     def design(terms: list[Term], most: int) -> tuple[Terms, np.ndarray]:
-        spelt, parts = Terms.over(terms, model.with_series(batches[0])), []
+        spelt = Terms.over(terms, model.with_series(batches[0]))
+        parts: list[Tensor] = []
         for batch in batches:
-            if sum(map(len, parts)) < most:
+            if sum(len(part) for part in parts) < most:
                 parts.append(spelt.design(model.with_series(batch), batch["decided"]))
         return spelt, np.concatenate(parts, dtype=float)[:most]
 

@@ -140,7 +140,8 @@ def _telling_columns(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     flags /= flags.std(axis=0)
     links, counts = pairwise_moments(flags, np.hstack([values, ragged.previous(values, lengths)]))
     strength = (np.abs(links) - 4 / np.sqrt(counts + 1)).max(axis=1, initial=0)
-    together, chosen = np.abs(flags.T @ flags) / len(flags), []
+    together = np.abs(flags.T @ flags) / len(flags)
+    chosen: list[int] = []
     for j in np.argsort(-strength)[: np.count_nonzero(strength > _TELLING_CORRELATION)]:
         if (together[j, chosen] < _SAME_PANEL_CORRELATION).all():
             chosen.append(j)

@@ -1,12 +1,13 @@
 """The scikit-learn face of the Variational Temporal Deconfounder."""
 
 import copy
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import Bunch, check_scalar
+from sklearn.utils import Bunch, Tags, TransformerTags, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
 from ...base import BaseTemporalEstimator
@@ -23,7 +24,7 @@ from ...nuisance.support import Support
 from ...questions import Question, contrast
 from .coding import Coder
 from .core import fit_core
-from .inspection import inspect_rows
+from .inspection import beliefs_of, inspect_rows
 from .model import Corrections, StateModel
 from .outcomes import Head, OutcomeData
 from .remainder import find_remainder, residual_cohort
@@ -149,12 +150,16 @@ class VTD(BaseTemporalEstimator):
         check_device(self.device)
         if self.hidden_confounding not in ("auto", True, False):
             raise ValueError(
-                f"hidden_confounding must be 'auto', True or False, got {self.hidden_confounding!r}."
+                "hidden_confounding must be 'auto', True or False, got "
+                f"{self.hidden_confounding!r}."
             )
         if self.width % self.n_heads:
             raise ValueError(f"width={self.width} must be a multiple of n_heads={self.n_heads}.")
         if self.max_patients is not None:
             check_scalar(self.max_patients, "max_patients", Integral, min_val=2)
+
+    def __sklearn_tags__(self) -> Tags:
+        return replace(super().__sklearn_tags__(), transformer_tags=TransformerTags())
 
     def _training_limit(self) -> int | None:
         return self.max_patients
@@ -173,7 +178,8 @@ class VTD(BaseTemporalEstimator):
             find_remainder(residual_cohort(cohort, residuals)) if self.direct_paths else None
         )
         self.simulator_ = Simulator(model, heads, outcomes.covariance, self.seed_)
-        self.freedom_, self.nudged_ = core.freedom, []
+        self.freedom_ = core.freedom
+        self.nudged_: list[Simulator] = []
         self.n_latent_ = model.weights["loadings"].shape[2]
         self.hidden_confounding_, self.hidden_evidence_ = model.hidden_confounding, core.evidence
 
@@ -208,7 +214,6 @@ class VTD(BaseTemporalEstimator):
     def _factual_head(self) -> Head:
         return self.simulator_.heads["step" if self.schema_.per_step else "final"]
 
-    @torch.no_grad()
     def _inspect(self, panel: Panel) -> dict[str, np.ndarray]:
         return inspect_rows(self.simulator_.model, self._factual_head, panel)
 
@@ -272,8 +277,12 @@ class VTD(BaseTemporalEstimator):
         """
         return self.beliefs(X, A, y).state
 
+    def fit_transform(self, X: Any, A: Any = None, y: Any = None) -> np.ndarray:
+        """Call `fit`, then `transform`, on the same patients."""
+        return self.fit(X, A, y).transform(X, A, y)
+
     def beliefs(self, X: Any, A: Any = None, y: Any = None) -> Bunch:
-        """Return what the model expects and concludes at each step. Arguments are as in `transform`.
+        """Return what the model expects and concludes at each step, for the input of `transform`.
 
         Returns
         -------
@@ -285,26 +294,8 @@ class VTD(BaseTemporalEstimator):
             state moves the standardised columns and the log odds of treatment.
         """
         check_is_fitted(self)
-        charts, model = read_charts(self.schema_, X, A, y, None), self.simulator_.model
-        result = Bunch()
-        for patients, panel in charts.batches(
-            np.arange(len(charts)), charts.lengths, with_last_treatment=False
-        ):
-            rows = self._inspect(panel)
-            for name in ("state", "covariance", "propensity", "errors"):
-                result.setdefault(
-                    name, np.full(charts.panel.shape[:2] + rows[name].shape[1:], np.nan)
-                )
-                result[name][patients[panel.patients], panel.steps] = rows[name]
-        names = np.array(self.cohort_.panel.feature_names)[model.coder.changing]
-        result.columns = [
-            *names.tolist(),
-            *(f"{name} measured" for name in names[model.coder.telling]),
-        ]
-        result.loadings, result.pull = (
-            model.weights[name][0].numpy().copy() for name in ("loadings", "pull")
-        )
-        return result
+        charts = read_charts(self.schema_, X, A, y, None)
+        return beliefs_of(charts, self.simulator_.model, self._factual_head)
 
     def log_likelihood(self, X: Any, A: Any = None, y: Any = None) -> np.ndarray:
         """Return the log-likelihood of each patient's charts, decisions and last outcome, (n,).
@@ -333,5 +324,6 @@ class VTD(BaseTemporalEstimator):
     def _notes(self, question: Question) -> dict[str, str]:
         found = "none found, so nothing is corrected"
         if self.hidden_confounding_:
-            found = f"corrected; adjusting for the chart alone would add {np.nanmean(self._bias(question)):.3g}"
+            bias = np.nanmean(self._bias(question))
+            found = f"corrected; adjusting for the chart alone would add {bias:.3g}"
         return {"Hidden confounding": found} | super()._notes(question)

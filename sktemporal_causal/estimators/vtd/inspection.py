@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import torch
+from sklearn.utils import Bunch
 
 from ...data import Panel
+from ...data.queries import Charts
 from ...nn.batching import Batch
 from .core import batches_of
 from .filtering import Beliefs, chart_noise
@@ -13,6 +15,7 @@ from .model import StateModel
 from .outcomes import Head, with_state
 
 
+@torch.no_grad()
 def inspect_rows(model: StateModel, head: Head, panel: Panel) -> dict[str, np.ndarray]:
     """Return arrays of shape (rows, ...) for an encoded panel.
 
@@ -53,3 +56,20 @@ def _standard_errors(model: StateModel, batch: Batch, beliefs: Beliefs) -> torch
         variances, dim=1
     ).sqrt()
     return errors.masked_fill(~batch["measured"], math.nan)
+
+
+def beliefs_of(charts: Charts, model: StateModel, head: Head) -> Bunch:
+    """Return what `VTD.beliefs` describes."""
+    result = Bunch()
+    everyone = np.arange(len(charts))
+    for patients, panel in charts.batches(everyone, charts.lengths, with_last_treatment=False):
+        rows = inspect_rows(model, head, panel)
+        for name in ("state", "covariance", "propensity", "errors"):
+            if name not in result:
+                result[name] = np.full(charts.panel.shape[:2] + rows[name].shape[1:], np.nan)
+            result[name][patients[panel.patients], panel.steps] = rows[name]
+    names = np.array(panel.feature_names)[model.coder.changing]
+    result.columns = names.tolist() + [f"{name} measured" for name in names[model.coder.telling]]
+    for name in ("loadings", "pull"):
+        result[name] = model.weights[name][0].numpy().copy()
+    return result

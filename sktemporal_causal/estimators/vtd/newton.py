@@ -166,7 +166,8 @@ def maximise(
         if iteration in _REFRESH_AT:
             information = likelihood.information(weights)
             freedom.learn_variances(weights, information, slope)
-            precision, memory = freedom.precision, []
+            precision = freedom.precision
+            memory: list[tuple[np.ndarray, np.ndarray]] = []
             factor = linalg.cho_factor(information + np.diag(precision + damping))
         position = freedom.flatten(weights)[0]
         uphill = slope - precision * position

@@ -29,19 +29,22 @@ class Head:
     ----------
     steepen : float
         A logistic fit to believed states is flatter, by this factor, than one to true states.
+    excess : float
+        What the products of true states add on average, beyond those of believed ones.
     """
 
     terms: Terms
     fit: LinearFit
     steepen: float = 1.0
+    excess: float = 0.0
 
     def mean(self, series: Batch, *, sampled: bool = False) -> Tensor:
         """Return the mean after each step, (n, T); `sampled` says that states are draws."""
         coef = torch.from_numpy(self.fit.coef[:, None]).to(series["chart"])
         index = self.terms.combine(series, coef)[..., 0].double() + self.fit.intercept
-        return (
-            torch.sigmoid(index * (self.steepen if sampled else 1)) if self.fit.logistic else index
-        )
+        if sampled:
+            index = (index - self.excess) * self.steepen
+        return torch.sigmoid(index) if self.fit.logistic else index
 
 
 def targets_of(cohort: Cohort) -> dict[str, np.ndarray]:
@@ -119,8 +122,8 @@ class OutcomeData:
         """Choose the terms of a head and fit it."""
         schema, target = self.cohort.schema, self.targets[name]
         whole_path = name == "final" and not schema.per_step
-        depth = 0 if schema.n_steps == 1 else schema.n_steps - 1
-        candidates = outcome_terms(schema.n_treatments, depth, direct, whole_path)
+        k = self.covariance.shape[1]
+        candidates = outcome_terms(schema.n_treatments, k, schema.n_steps - 1, direct, whole_path)
         terms = Terms.over(candidates, next(self._series(name))[0])
         X, rows = self.design(name, terms, max(_MOST_CELLS / len(terms.blocks), _LEAST_ROWS))
         logistic = schema.binary or name == "stop"
@@ -135,10 +138,14 @@ class OutcomeData:
         head = Head(terms.select(fit.active), replace(fit, active=np.arange(len(fit.active))))
         if len(rows) < np.count_nonzero(~np.isnan(target)):
             head = self.refit(name, head, np.ones(len(self.cohort)), steps=10)
-        slope, state = np.zeros(self.covariance.shape[1]), terms.columns_of(Term("state"))
-        slope[:] = fit.dense_coef(X.shape[1])[state]
-        flattening = 1 - math.pi / 8 * slope @ self.covariance.mean(dim=0).numpy() @ slope
-        return replace(head, steepen=max(flattening, 0.25) ** -0.5)
+        coef, covariance = fit.dense_coef(X.shape[1]), self.covariance.mean(dim=0).numpy()
+        slope = coef[terms.columns_of(Term("state"))]
+        flattening = 1 - fit.logistic * math.pi / 8 * slope @ covariance @ slope
+        excess = sum(
+            coef[terms.columns_of(Term("state", by=("state", j)))] @ covariance[j, : j + 1]
+            for j in range(k)
+        )
+        return replace(head, steepen=max(flattening, 0.25) ** -0.5, excess=excess)
 
     def refit(self, name: str, head: Head, patient_weight: np.ndarray, steps: int = 1) -> Head:
         """Fit a head's coefficients again, with a weight (n,) for each patient."""

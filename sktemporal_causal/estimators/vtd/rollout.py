@@ -15,7 +15,8 @@ from .filtering import chart_noise, gap_factors, observe_decision, state_noise
 from .model import StateModel, drift_inputs
 from .outcomes import Head, with_state
 
-_DRAWS_FOR_RULES, _DRAWS_FOR_RISKS, _DRAWS_FOR_NETWORKS = 128, 32, 12
+_DRAWS_FOR_RULES, _DRAWS_FOR_RISKS, _DRAWS_FOR_BENDS = 128, 32, 12
+_ROUGH_DRAWS = 2
 _CELLS = 1_500_000
 _CHART_SERIES = ("chart", "fresh", "scores")
 
@@ -33,12 +34,15 @@ class Simulator:
     seed : int
         All patients and plans share the same random numbers, so that neither the batch nor
         sampling noise enters an effect.
+    rough : bool
+        Whether to use few draws, which is enough to compare nearly equal models.
     """
 
     model: StateModel
     heads: dict[str, Head]
     covariance: Tensor
     seed: int
+    rough: bool = False
 
     def outcomes(
         self, history: Panel, plans: tuple[Plan, ...], *, bias: bool = False
@@ -71,11 +75,12 @@ class Simulator:
     def _n_draws(self, plans: tuple[Plan, ...], bias: bool) -> int:
         if any(plan.rule for plan in plans) and len(plans[0].steps) > 1:
             return _DRAWS_FOR_RULES
-        if any(head.fit.logistic for head in self.heads.values()):
-            return _DRAWS_FOR_RISKS
-        # Through a linear model the mean is carried exactly, with no sampling at all.
+        risks = any(head.fit.logistic for head in self.heads.values())
         bent = self.model.corrections is not None and len(plans[0].steps) > 1
-        return _DRAWS_FOR_NETWORKS if bent or bias else 1
+        if not (risks or bent or bias or any(head.excess for head in self.heads.values())):
+            # Through a linear model the mean is carried exactly, with no sampling at all.
+            return 1
+        return _ROUGH_DRAWS if self.rough else _DRAWS_FOR_RISKS if risks else _DRAWS_FOR_BENDS
 
     def _noise(self, steps: int, draws: int) -> Tensor:
         """Return stratified normal draws in opposite pairs, shape (steps, draws, k + d)."""

@@ -111,7 +111,7 @@ class Terms:
         return np.repeat([term.kept for term in self.terms], self.widths).astype(bool)
 
     def columns_of(self, wanted: Term) -> np.ndarray:
-        """Return the positions of the columns of the terms that differ from `wanted` only in those."""
+        """Return the positions of whichever columns of the term `wanted` are here."""
         same = [replace(term, columns=None, kept=False) == wanted for term in self.terms]
         return np.flatnonzero(np.repeat(same, self.widths))
 
@@ -183,13 +183,14 @@ def reading_terms(depth: int, sometimes_missing: tuple[int, ...]) -> list[Term]:
     return terms
 
 
-def outcome_terms(k: int, depth: int, direct: bool, whole_path: bool) -> list[Term]:
+def outcome_terms(k: int, n_latent: int, depth: int, direct: bool, whole_path: bool) -> list[Term]:
     """Return what an outcome may follow. With `whole_path`, earlier hidden states count too."""
     terms = [Term("treatment", kept=True), Term("state", kept=True), Term("context")]
     terms += [Term("progress"), Term("early"), Term("log_gap"), Term("log_odds")]
     sources = ["state", "context", *(["chart"] if direct else [])]
     terms += [Term(source, by=("treatment", j)) for source in sources for j in range(k)]
     terms += [Term("treatment", by=("treatment", j), columns=tuple(range(j))) for j in range(k)]
+    terms += [Term("state", by=("state", j), columns=tuple(range(j + 1))) for j in range(n_latent)]
     terms += [Term("chart")] if direct else []
     if depth:
         terms += [Term("treatment", "sum", 1, kept=True)]

@@ -45,5 +45,5 @@ def nudged_simulators(
             name: outcomes.refit(name, head, 1 + multiplier)
             for name, head in simulator.heads.items()
         }
-        simulators.append(replace(simulator, model=nudged, heads=heads))
+        simulators.append(replace(simulator, model=nudged, heads=heads, rough=True))
     return simulators
