@@ -2,7 +2,8 @@
 
 python -m benchmarks.coverage [--simulations N] [--n-jobs J] [WORD ...]
 
-Words keep only the cases and methods whose names, joined, contain all of them.
+Words keep only the cases and methods whose names, joined, contain all of them, so that
+"hidden VTD" runs one row.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from sktemporal_causal import VTD, SequentialDR
 from sktemporal_causal.datasets import make_hidden_state, make_observed_confounding
 
 from .peers import dense_charts, fit_dynamic_dml
+from .tables import print_header, print_row
 
 N_TEST = 300
 
@@ -28,6 +30,11 @@ def ours(make, X, A, y, X_test):
     seconds = time.process_time() - began
     found = model.effect_inference(X_test)
     return found.population_summary().conf_int(), found.conf_int(), seconds
+
+
+def complete_cases(X, A, y, X_test):
+    known = ~np.isnan(y[:, -1])
+    return ours(SequentialDR, X[known], A[known], y[known], X_test)
 
 
 def dynamic_dml(X, A, y, X_test):
@@ -51,9 +58,9 @@ CASES = {
     ),
     "noisy chart, 3 steps": (1000, CHART, DOUBLY_ROBUST | {"DynamicDML": dynamic_dml}),
     "time to event with drop-out, 3 steps": (
-        1000,
-        partial(CHART, outcome="event", dropout=0.1),
-        DOUBLY_ROBUST,
+        3000,
+        partial(CHART, outcome="event", dropout=0.3, proxy_noise=0.5, effect_size=2),
+        DOUBLY_ROBUST | {"complete cases only": complete_cases},
     ),
     "hidden state, 5 steps": (
         1000,
@@ -69,6 +76,7 @@ def simulate(n, simulator, method, seed):
     with warnings.catch_warnings(action="ignore"):
         average, own, fit_seconds = method(cohort.X[:n], cohort.A[:n], cohort.y[:n], cohort.X[n:])
     return (
+        np.mean(average) - truth.mean(),
         average[0] <= truth.mean() <= average[1],
         average[1] - average[0],
         np.mean((own[0] <= truth) & (truth <= own[1])),
@@ -83,10 +91,8 @@ def main():
     parser.add_argument("--simulations", type=int, default=200)
     parser.add_argument("--n-jobs", type=int)
     options = parser.parse_args()
-    print(
-        "| Cohort | Method | Average covered | Its width | Patients covered | Their width "
-        "| Intervals' time, in fits |\n|---|---|---|---|---|---|---|"
-    )
+    average, own = ("Average's bias", "Covered", "Width"), ("Patients covered", "Width")
+    print_header("Cohort", "Method", *average, *own, "Intervals' time, in fits")
     for case, (n, simulator, methods) in CASES.items():
         for name, method in methods.items():
             if not all(word in f"{case} {name}" for word in options.words):
@@ -96,10 +102,15 @@ def main():
                 for seed in range(options.simulations)
             )
             mean, stderr = np.mean(runs, axis=0), np.std(runs, axis=0) / np.sqrt(len(runs))
-            print(
-                f"| {case} | {name} | {mean[0]:.1%} ± {stderr[0]:.1%} | {mean[1]:.2f} "
-                f"| {mean[2]:.1%} ± {stderr[2]:.1%} | {mean[3]:.2f} | {mean[4]:.2f} |",
-                flush=True,
+            print_row(
+                case,
+                name,
+                f"{mean[0]:+.3f} ± {stderr[0]:.3f}",
+                f"{mean[1]:.1%} ± {stderr[1]:.1%}",
+                f"{mean[2]:.2f}",
+                f"{mean[3]:.1%} ± {stderr[3]:.1%}",
+                f"{mean[4]:.2f}",
+                f"{mean[5]:.2f}",
             )
 
 

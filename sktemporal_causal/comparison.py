@@ -227,7 +227,8 @@ def _figures(
     outcome = np.full((n, *max(part.outcome.shape[1:] for part in parts)), np.nan)
     for part, test in zip(parts, folds, strict=True):
         effect[test], bias[test] = part.effect, 0 if part.bias is None else part.bias
-        outcome[(test, *map(slice, part.outcome.shape[1:]))] = part.outcome
+        steps = part.outcome.reshape(len(test), -1)
+        outcome.reshape(n, -1)[test, : steps.shape[1]] = steps
     losses = yardstick.losses(effect + bias)[followed]
     return losses, {
         "if_pehe": losses.mean(),

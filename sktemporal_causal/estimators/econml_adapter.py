@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from ..data import Panel
 from ..data.cohort import Cohort
 from ..data.plans import Plan
 from ..nuisance.features import HistoryFeatures, HistoryTable
-from ..nuisance.iterated import FactualRegression
+from ..nuisance.iterated import FactualRegression, IteratedRegression
 from ..nuisance.learners import Learner, distinct_columns
 from ..nuisance.smoothing import whitening
 from ..randomness import seeded_clone
@@ -34,7 +35,9 @@ class EconMLAdapter(BaseTemporalEstimator):
 
     ``DynamicDML`` answers for fixed plans of any length. The other learners answer for one
     decision, and refuse a longer plan. None of them adjusts for censoring, so that is refused too.
-    Potential outcomes add econml's effect to a regression of the outcome without treatment.
+    Potential outcomes add econml's effect to a regression of the outcome without treatment. Where
+    follow-up can end early with a known outcome, as at an event, each step's effect counts by the
+    chance of reaching that step under the plan, which the g-formula supplies.
 
     Parameters
     ----------
@@ -152,17 +155,14 @@ class EconMLAdapter(BaseTemporalEstimator):
         return self.windows_[steps]
 
     def _potential_outcomes(self, history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:
-        window, given = self._window(plans[0].steps), []
         for plan in plans:
             if plan.rule is not None and len(plan.steps) > 1:
                 raise ValueError(
                     f"{plan.name} is a rule over {len(plan.steps)} steps, but DynamicDML answers "
                     "only for fixed plans. SequentialDR and GFormula answer for rules."
                 )
-            given.append(
-                np.stack([plan.at(s, len(history), lambda: history) for s in plan.steps], 1)
-            )
-        return window.outcomes(self.features_.summarize(history), history.last_rows, given)
+        table = self.features_.summarize(history)
+        return self._window(plans[0].steps).outcomes(history, table, plans)
 
     def _predict_outcome(self, panel: Panel, rows: np.ndarray) -> np.ndarray:
         return self.factual_.predict(panel, rows)
@@ -182,7 +182,14 @@ class _Window:
         self._check(cohort, steps)
         table, y = features.summarize(cohort.panel), cohort.outcome(steps[-1])
         rows = cohort.at(steps[0])[1][:, None] + np.arange(len(steps))
-        design, given = table.at(rows[:, 0]), cohort.treatments[rows]
+        last = cohort.panel.last_rows[:, None]
+        ended, rows = rows > last, np.minimum(rows, last)
+        design, given = table.at(rows[:, 0]), cohort.treatments[rows] * ~ended[:, :, None]
+        self._reaching = {
+            step: _reaching(cohort, features, step)
+            for step, gone in zip(steps, ended.T, strict=True)
+            if gone.any()
+        }
         has_controls = "W" in inspect.signature(model.fit).parameters
         self._whole = None if has_controls else distinct_columns(design.values)
         self._projection = _projection(cohort, _chart(table, rows[:, 0]), modifiers, len(steps))
@@ -191,6 +198,12 @@ class _Window:
             groups = np.repeat(np.arange(len(y)), len(steps))
             # The modifiers are repeated, so that every period's models adjust for them.
             X, W = None if X is None else X[groups], table.at(rows.ravel()).values
+            if ended.any():
+                # After a patient's end these explain everything, so that nothing is learnt there.
+                known = np.column_stack(
+                    [np.ones(len(W)), y[groups] - y.mean(), *([] if X is None else [X])]
+                )
+                W = np.hstack([W * ~ended.reshape(-1, 1), known * ended.reshape(-1, 1)])
             model.fit(y[groups], A, X=X, W=W, groups=groups)
         elif has_controls:
             known = np.empty((len(y), 0)) if X is None else X
@@ -215,11 +228,11 @@ class _Window:
                 f"{name} cannot take {cohort.schema.n_treatments} treatments at once. Use "
                 "DynamicDML(discrete_treatment=False), SequentialDR or GFormula."
             )
-        lost = np.isnan(cohort.outcome(steps[-1])) | (cohort.panel.lengths <= steps[-1])
+        lost = np.isnan(cohort.outcome(steps[-1]))
         if lost.any():
             raise ValueError(
                 f"{name} needs every patient followed to an observed outcome, but {lost.sum()} "
-                f"are censored or end early, such as patient {cohort.panel.ids[lost][0]}. Leaving "
+                f"are censored, such as patient {cohort.panel.ids[lost][0]}. Leaving "
                 "them out would bias the effect; SequentialDR and GFormula adjust for them."
             )
 
@@ -235,19 +248,39 @@ class _Window:
             return np.ravel(self.model.effect(X, T0=np.zeros_like(given), T1=given))
         return np.ravel(self.model.effect(X, T0=0, T1=1)) * given[:, 0]
 
-    def outcomes(
-        self, table: HistoryTable, rows: np.ndarray, plans: list[np.ndarray]
-    ) -> np.ndarray:
-        """Return the outcomes (plans, n) of the histories at `rows`, under plans (n, steps, k)."""
+    def _planned_effect(self, X: np.ndarray | None, history: Panel, plan: Plan) -> np.ndarray:
+        """Return the effect of a plan against never treating, shape (n,)."""
+        given = np.stack([plan.at(s, len(history), lambda: history) for s in plan.steps], 1)
+        if not given.any():
+            return np.zeros(len(given))
+        effect, steps = self._effect(X, given), np.array(plan.steps)[:, None]
+        for step, regression in self._reaching.items():
+            before = replace(plan, end=step - 1, values=given[:, : step - plan.start])
+            missed = 1 - regression.predict(history, (before,))[0]
+            effect = effect - missed * self._effect(X, given * (steps == step))
+        return effect
+
+    def outcomes(self, history: Panel, table: HistoryTable, plans: tuple[Plan, ...]) -> np.ndarray:
+        """Return the outcomes (plans, n) of histories that end at the start, and their table."""
+        rows = history.last_rows
         X = self._modifiers(table, rows)
         untreated = self._untreated.predict(table.at(rows), np.empty((len(rows), 0)))
-        effects = np.array([self._effect(X, p) if p.any() else np.zeros(len(p)) for p in plans])
+        effects = np.array([self._planned_effect(X, history, plan) for plan in plans])
         if not self._binary:
             return untreated + effects
         # Making room for the effect of always treating keeps it as econml gave it.
-        always = self._effect(X, np.ones_like(plans[0])).clip(-1, 1)
+        ones = np.ones((1, len(plans[0].steps), plans[0].n_treatments))
+        always = self._planned_effect(X, history, replace(plans[0], values=ones, rule=None))
+        always = always.clip(-1, 1)
         untreated = untreated.clip(np.maximum(-always, 0), np.minimum(1 - always, 1))
         return (untreated + effects).clip(0, 1)
+
+
+def _reaching(cohort: Cohort, features: HistoryFeatures, step: int) -> IteratedRegression:
+    """Return the regressions of still being followed at `step`."""
+    schema = replace(cohort.schema, binary=True, per_step=False)
+    reached = replace(cohort, schema=schema, final=(cohort.panel.lengths > step).astype(float))
+    return IteratedRegression(reached, features, Learner())
 
 
 def _chart(table: HistoryTable, rows: np.ndarray) -> np.ndarray:

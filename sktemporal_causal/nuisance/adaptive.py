@@ -1,5 +1,6 @@
 """The default regression: linear where that is enough, then splines, products and boosting."""
 
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -8,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from .bends import Bend, find_bends
 from .features import Design
 from .linear import LinearFit, fit_linear
-from .pooling import ModifierPool
+from .pooling import Pool, StepEvidence, expected_slopes
 
 _LEAST_ROWS_TO_BEND = 100
 _LEAST_ROWS_TO_BOOST = 600
@@ -23,16 +24,14 @@ class AdaptiveRegression:
     It starts from a sparse linear model in which the history may modify each treatment's effect.
     The treatments always stay in it, and so does a linear propensity score, so that leaving out a
     weak confounder does not bias them. Splines and products are added where residuals ask for
-    them, and if any is, cross-fitted boosting gets a try at what remains.
+    them, and if any is, cross-fitted boosting gets a try at what remains. With `pools`, one a
+    treatment, the slopes that later steps lead one to expect are the fit's starting point.
 
     Attributes
     ----------
     linear : LinearFit
     bends : list of Bend
     boosters : list of HistGradientBoostingRegressor
-    pools : list of ModifierPool, or None
-        The pools that were passed, one a treatment, with this step added. The slopes that they
-        lead one to expect are the fit's starting point. Not for a logistic model.
     """
 
     def __init__(
@@ -42,7 +41,7 @@ class AdaptiveRegression:
         y: np.ndarray,
         weight: np.ndarray | None,
         logistic: bool,
-        pools: list[ModifierPool] | None = None,
+        pools: Sequence[Pool] = (),
     ) -> None:
         X = design.values
         spread = X.std(axis=0)
@@ -54,19 +53,21 @@ class AdaptiveRegression:
         self.boosters: list[HistGradientBoostingRegressor] = []
         self._borrowed = np.zeros((len(self._modifiers), treatments.shape[1]))
         varying = spread[design.modifiers] > 1e-9
-        for slopes, pool in zip(self._borrowed.T, pools or [], strict=False):
-            slopes[:] = pool.expected_slopes(design.blocks[design.modifiers])[varying]
+        for slopes, pool in zip(self._borrowed.T, pools, strict=False):
+            slopes[:] = expected_slopes(pool, design.blocks[design.modifiers])[varying]
         y = y - self._borrowed_part(design, treatments)
+        # Every further step is another chance of a false find.
+        doubt = 1.5 * np.log(max([1, *map(len, pools)]))
 
         def refit(extra: list[np.ndarray]) -> np.ndarray:
             columns, blocks = self._expand(design, treatments, extra)
-            self.linear = fit_linear(
-                columns, y, blocks, kept=blocks == -1, weight=weight, logistic=logistic
-            )
+            surcharge, first = np.zeros(len(blocks)), X.shape[1] + 2 * treatments.shape[1]
+            surcharge[first : first + self._borrowed.size] = doubt
+            options = {"kept": blocks == -1, "weight": weight, "surcharge": surcharge}
+            self.linear = fit_linear(columns, y, blocks, logistic=logistic, **options)
             return y - self.linear.predict(columns)
 
         residual = refit([])
-        self.pools = pools and self._pooled(pools, design, treatments, residual, varying)
         if len(y) < _LEAST_ROWS_TO_BEND:
             return
         plain = self.linear
@@ -75,7 +76,7 @@ class AdaptiveRegression:
                 return
             known = {bend.key for bend in self.bends}
             signal = residual if weight is None else residual * weight
-            found = find_bends(self._standard(X), treatments - self._rates, signal)
+            found = find_bends(self._standard(X), treatments - self._rates, signal, doubt)
             if not (new := [bend for bend in found if bend.key not in known]):
                 break
             self.bends += new
@@ -93,27 +94,29 @@ class AdaptiveRegression:
         effects = (design.values[:, self._modifiers] - self._centre) @ self._borrowed
         return (effects * (treatments - self._rates)).sum(axis=1)
 
-    def _pooled(
-        self,
-        pools: list[ModifierPool],
-        design: Design,
-        treatments: np.ndarray,
-        residual: np.ndarray,
-        varying: np.ndarray,
-    ) -> list[ModifierPool]:
-        """Add to each treatment's pool what this step says about its slopes, unshrunk."""
-        X, (q, k) = design.values, self._borrowed.shape
-        first = X.shape[1] + 2 * k
-        coef = self.linear.dense_coef(first + k * q + k * k)[first : first + k * q]
-        slopes = coef.reshape(k, q) / self._spread + self._borrowed.T
-        centred, pooled = np.zeros((len(X), len(varying))), []
-        centred[:, varying] = X[:, self._modifiers] - self._centre
-        for pool, given, score, own in zip(pools, treatments.T, self._scores, slopes, strict=True):
-            columns = centred * (given - score.index(X).clip(0, 1))[:, None]
-            gram = columns.T @ columns
-            moment = residual @ columns + gram[:, varying] @ own
-            pooled.append(pool.add(gram / self.linear.noise, moment / self.linear.noise))
-        return pooled
+    def slope_evidence(
+        self, design: Design, treatments: np.ndarray, residuals: np.ndarray
+    ) -> list[StepEvidence]:
+        """Return what the training rows say about each treatment's slopes, unshrunk.
+
+        `residuals` (2, m) are the outcome and the next step's forecast, each less this fit; 0
+        where there is no next step.
+        """
+        X, fitted = design.values, self.predict(design, treatments)
+        centred = X[:, design.modifiers] - X[:, design.modifiers].mean(axis=0)
+        centred *= np.isin(np.flatnonzero(design.modifiers), self._modifiers)
+        noise = np.maximum(residuals.var(axis=1), _NEGLIGIBLE_SHARE * fitted.var())
+        precisions = 1 / np.where(residuals.any(axis=1) & (noise > 0), noise, np.inf)
+        found = []
+        for j, (given, score) in enumerate(zip(treatments.T, self._scores, strict=True)):
+            other = treatments.copy()
+            other[:, j] = 1 - given
+            effect = (fitted - self.predict(design, other)) * (2 * given - 1)
+            surprise = given - score.index(X).clip(0, 1)
+            columns = centred * surprise[:, None]
+            moments = (residuals + surprise * (effect - effect.mean())) @ columns
+            found.append(StepEvidence(columns.T @ columns, moments, precisions, fitted.std()))
+        return found
 
     def _standard(self, X: np.ndarray) -> np.ndarray:
         return (X[:, self._modifiers] - self._centre) / self._spread

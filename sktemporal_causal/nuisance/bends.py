@@ -43,7 +43,9 @@ class Bend:
         return basis if self.treatment is None else basis * treatments[:, [self.treatment]]
 
 
-def find_bends(standard: np.ndarray, treatments: np.ndarray, residual: np.ndarray) -> list[Bend]:
+def find_bends(
+    standard: np.ndarray, treatments: np.ndarray, residual: np.ndarray, doubt: float
+) -> list[Bend]:
     """Return the bends that the residuals of a fit clearly ask for, by robust score tests.
 
     Parameters
@@ -53,6 +55,8 @@ def find_bends(standard: np.ndarray, treatments: np.ndarray, residual: np.ndarra
     treatments : ndarray of shape (m, k)
         Centred treatments.
     residual : ndarray of shape (m,)
+    doubt : float
+        The log of how many such searches there are.
     """
     p = standard.shape[1]
     if p == 0:
@@ -69,14 +73,14 @@ def find_bends(standard: np.ndarray, treatments: np.ndarray, residual: np.ndarra
         score = (signals.T @ shape) ** 2 / ((signals**2).T @ shape**2 + 1e-3)
         curve_scores = np.maximum(curve_scores, score)
 
-    bends = []
+    bends, searches = [], np.exp(doubt)
     for which, signal in enumerate(signals.T):
         treatment = which - 1 if which else None
-        for j in _clear_finds(curve_scores[which], 3 * p, _MOST_CURVES):
+        for j in _clear_finds(curve_scores[which], 3 * p * searches, _MOST_CURVES):
             bends.append(Bend((j,), np.quantile(standard[:, j], _KNOTS), treatment))
         weighted = u * signal[:, None]
         score = np.triu((weighted.T @ u) ** 2 / ((weighted**2).T @ squared + 1e-3), 1)
-        for pair in _clear_finds(score.ravel(), p * p / 2, _MOST_PRODUCTS):
+        for pair in _clear_finds(score.ravel(), p * p / 2 * searches, _MOST_PRODUCTS):
             bends.append(Bend(divmod(pair, p), np.empty(0), treatment))
     return bends
 

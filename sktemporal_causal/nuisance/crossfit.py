@@ -15,6 +15,7 @@ from .learners import Learner
 from .propensity import KnownPropensity, Propensity, Retention, joint_probability
 from .smoothing import Course, chart_axes, smoothed_weights
 from .stages import Stage, decisions, stage_at
+from .state import with_state
 
 # Effective followers of a plan from which its exact weights get a say, and all of it.
 _FEW_FOLLOWERS, _ENOUGH_FOLLOWERS = 50, 250
@@ -119,6 +120,8 @@ class CrossFit:
                 f"{n_folds} folds need {2 * n_folds} patients or more, got {len(cohort)}."
             )
         self.cohort, self.features, self.known = cohort, HistoryFeatures(cohort), known
+        if outcome_learner.model is None:
+            self.features = with_state(self.features, cohort)
         self.membership = cohort.folds(n_folds)
         self.folds = [
             Fold(

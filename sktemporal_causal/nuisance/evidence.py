@@ -15,6 +15,7 @@ from scipy import linalg
 BLOCK_PRICE = 3.0
 _MAX_SWEEPS = 4
 _NEGLIGIBLE_GAIN = 0.05
+_LEAST_INFORMATION = 1e-10
 _TINY = 1e-12
 
 
@@ -81,16 +82,18 @@ class Prior:
         # Curvature and slope of the evidence in each coefficient, the others integrated out.
         curvature = np.asfortranarray(gram - linked @ now.covariance @ linked.T)
         slope = moment - linked @ now.mean
+        # Relative, so that the outcome's unit changes nothing.
+        least = _LEAST_INFORMATION * max(gram.diagonal().mean(), 1e-200)
         for _ in range(sweeps):
-            gain = self._move_blocks(curvature, slope) if self.own.any() else 0.0
-            gain += self._move_singles(curvature, slope)
-            if gain + self._move_blocks(curvature, slope) < 1.0:
+            gain = self._move_blocks(curvature, slope, least) if self.own.any() else 0.0
+            gain += self._move_singles(curvature, slope, least)
+            if gain + self._move_blocks(curvature, slope, least) < 1.0:
                 break
 
-    def _move_singles(self, curvature: np.ndarray, slope: np.ndarray) -> float:
+    def _move_singles(self, curvature: np.ndarray, slope: np.ndarray, least: float) -> float:
         total = 0.0
         for _ in range(40):
-            diagonal = np.maximum(curvature.diagonal(), _TINY)
+            diagonal = np.maximum(curvature.diagonal(), least)
             without = 1 / np.maximum(1 - self.own * diagonal, _TINY)
             precision, score = diagonal * without, slope * without
             z_squared = np.maximum(score**2 / precision, 1.0)
@@ -98,7 +101,7 @@ class Prior:
             held = self.own * precision
             present = (score**2 * self.own / (1 + held) - np.log1p(held)) / 2
             gain = np.maximum(best, 0) - (present - self.price * (self.own > 0))
-            gain[(self.fixed > 0) | (diagonal < 1e-6)] = 0
+            gain[(self.fixed > 0) | (diagonal <= least)] = 0
             j = int(gain.argmax())
             if gain[j] < _NEGLIGIBLE_GAIN:
                 break
@@ -111,12 +114,12 @@ class Prior:
             total += gain[j]
         return total
 
-    def _move_blocks(self, curvature: np.ndarray, slope: np.ndarray) -> float:
+    def _move_blocks(self, curvature: np.ndarray, slope: np.ndarray, least: float) -> float:
         total = 0.0
         for g, group in enumerate(self.groups):
             block, now = curvature[np.ix_(group, group)], self.shared[g]
             trace = np.trace(block)
-            if trace < 1e-6 or (now == 0 and slope[group] @ slope[group] <= trace):
+            if trace <= least or (now == 0 and slope[group] @ slope[group] <= trace):
                 continue
             spectrum, axes = linalg.eigh(block, check_finite=False, driver="evd")
             score = slope[group] @ axes

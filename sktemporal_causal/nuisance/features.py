@@ -79,13 +79,13 @@ class Design:
             np.repeat([modifies for _, modifies in parts], widths),
         )
 
-    def with_block(self, block: np.ndarray) -> "Design":
-        """Return the design with further columns that modify no effect."""
+    def with_block(self, block: np.ndarray, modifies: bool = False) -> "Design":
+        """Return the design with further columns, which by default modify no effect."""
         width = block.shape[1]
         return Design(
             np.hstack([self.values, block]),
             np.append(self.blocks, np.full(width, self.blocks.max(initial=0) + 1)),
-            np.append(self.modifiers, np.zeros(width, dtype=bool)),
+            np.append(self.modifiers, np.full(width, modifies)),
         )
 
 
@@ -95,6 +95,11 @@ class HistoryFeatures:
     A row's summary holds the latest value of each column, static columns, past treatments, the
     charts of the last steps, of the first step and on average, the sum of the charts at which
     treatment was given, which values were measured, and the time. It never looks ahead.
+
+    Attributes
+    ----------
+    state : ndarray of shape (p, r), or None
+        Combinations of those p columns that the summary ends with; see `with_state`.
     """
 
     def __init__(self, cohort: Cohort) -> None:
@@ -105,6 +110,7 @@ class HistoryFeatures:
         self.sometimes_missing = np.isnan(panel.values).any(axis=0)
         self.static_missing = np.isnan(panel.static).any(axis=0)
         self.depth = panel.shape[1] - 1
+        self.state: np.ndarray | None = None
 
     def summarize(self, panel: Panel) -> "HistoryTable":
         """Prepare the summaries of all rows of an encoded panel."""
@@ -172,4 +178,7 @@ class HistoryTable:
             ]
             for lag in range(1, min(depth, CHART_LAGS) + 1):
                 parts.append((self.filled[rows - np.minimum(lag, steps)], False))
-        return Design.stack(parts)
+        design = Design.stack(parts)
+        if features.state is None:
+            return design
+        return design.with_block(design.values @ features.state, modifies=True)

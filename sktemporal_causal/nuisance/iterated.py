@@ -13,8 +13,9 @@ from ..data.plans import Plan
 from .adaptive import AdaptiveRegression
 from .features import Design, HistoryFeatures, HistoryTable
 from .learners import Learner, Regression
-from .pooling import ModifierPool
+from .pooling import Pool
 from .stages import Stage, decisions, is_never, never, stage_at
+from .state import with_state
 
 _MOST_CACHED_VALUES = 15_000_000
 _ROUNDING = 1e-6
@@ -34,12 +35,15 @@ class StageModels:
         What `before` left of the target of each training patient at this step; 0 if censored.
     target : ndarray of shape (m,)
         NaN if censored.
+    pools : tuple of Pool
+        For each treatment, what this step and the later ones say about who responds to it.
     """
 
     before: Regression
     after: Regression | None
     residual: np.ndarray
     target: np.ndarray
+    pools: tuple[Pool, ...]
 
     def expect(self, stage: Stage, planned: np.ndarray, some: np.ndarray | slice) -> np.ndarray:
         """Return `before` as planned, `before` as given, and `after` for some of a stage."""
@@ -84,7 +88,8 @@ class IteratedRegression:
     """
 
     def __init__(self, cohort: Cohort, features: HistoryFeatures, learner: Learner) -> None:
-        self.cohort, self.features, self.learner = cohort, features, learner
+        self.cohort, self.learner = cohort, learner
+        self.features = with_state(features, cohort) if learner.model is None else features
         self._fitted: dict[bytes, StageModels] = {}
 
     @cached_property
@@ -149,13 +154,17 @@ class IteratedRegression:
         seen = slice(None) if stage.seen.all() else stage.seen
         design, given = stage.design[seen], treatments[seen]
         before: Regression
+        pools = ((),) * given.shape[1] if later is None else later.pools
         residual = np.zeros(len(target))
         if base is None:
-            pools = [ModifierPool()] * given.shape[1] if step > 0 and not binary else None
-            if later is not None and isinstance(later.before, AdaptiveRegression):
-                pools = later.before.pools
             before = fit(design, given, target[seen], pools=pools)
             residual[seen] = target[seen] - before.predict(design, given)
+            if isinstance(before, AdaptiveRegression) and step > 0 and not binary:
+                residuals = np.stack([residual, residual * stage.goes_on])
+                if later is not None:
+                    residuals[1, stage.goes_on] -= later.residual
+                found = before.slope_evidence(design, given, residuals[:, seen])
+                pools = tuple((*pool, new) for pool, new in zip(pools, found, strict=True))
         else:
             gap = (target - base.target)[seen]
             varies = gap.std() > _ROUNDING * target[seen].std()
@@ -163,7 +172,7 @@ class IteratedRegression:
             before = _Shifted(base.before, gap.mean(), model)
             explained = gap.mean() + (0.0 if model is None else model.predict(design, given))
             residual[seen] = base.residual[seen] + gap - explained
-        return StageModels(before, after, residual, target)
+        return StageModels(before, after, residual, target, pools)
 
     def predict(self, history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:
         """Return the expected outcomes of histories that end at the plans' start, (plans, n)."""

@@ -1,5 +1,6 @@
 """One way to fit the default regression or any scikit-learn model to a history."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,7 +19,7 @@ from sklearn.tree import BaseDecisionTree
 from ..randomness import seeded_clone
 from .adaptive import AdaptiveRegression
 from .features import Design
-from .pooling import ModifierPool
+from .pooling import Pool
 
 # These find interactions by themselves, and would only be slowed by the products.
 _TREES = (
@@ -60,7 +61,7 @@ class Learner:
         *,
         probability: bool = False,
         weight: np.ndarray | None = None,
-        pools: list[ModifierPool] | None = None,
+        pools: Sequence[Pool] = (),
     ) -> Regression:
         """Fit y (m,) on histories (m, p) and treatments (m, k).
 

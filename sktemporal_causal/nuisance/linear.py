@@ -93,6 +93,7 @@ def fit_linear(
     kept: np.ndarray | None = None,
     weight: np.ndarray | None = None,
     logistic: bool = False,
+    surcharge: np.ndarray | None = None,
 ) -> LinearFit:
     """Fit y on X, keeping the columns and blocks of columns that the evidence asks for.
 
@@ -107,16 +108,21 @@ def fit_linear(
         Flags columns that stay in the model, nearly unshrunk, whatever the evidence.
     weight : ndarray of shape (m,), optional
     logistic : bool
+    surcharge : ndarray of shape (p,), optional
+        The further log evidence that a column must bring to enter on its own.
     """
     weight = np.ones(len(y)) if weight is None else weight / weight.mean()
     level = float(weight @ y / len(y))
     spread = float(weight @ (y - level) ** 2 / len(y))
     if spread <= (1e-12 * level) ** 2:
-        return LinearFit(np.empty(0, dtype=int), *np.empty((3, 0)), level, 1.0, 0.0, False)
+        none = np.empty(0)
+        return LinearFit(none.astype(int), none, none, none, level, 1.0, 0.0, False)
     moments = Moments(X, weight)
     kept = np.zeros(X.shape[1], dtype=bool) if kept is None else kept
     fixed = _KEPT_VARIANCE * (1.0 if logistic else spread) * kept[moments.varying]
     prior = Prior(blocks[moments.varying], fixed)
+    if surcharge is not None:
+        prior.price += surcharge[moments.varying]
     if logistic and 0 < level < 1:
         return _fit_logistic(X, y, weight, moments, prior, level)
     return fit_from_moments(moments, moments.cross(y - level), level, spread, prior)

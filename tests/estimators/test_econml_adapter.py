@@ -73,6 +73,22 @@ def test_dynamic_dml_recovers_plans_and_later_starts(cohort, learner):
     assert pehe(truth(1, 2) - truth(0, 2), model.effect(X, start=2, A=A)) < 0.05
 
 
+@pytest.mark.parametrize("learner", [None, DynamicDML(**PARTS)])
+def test_a_step_counts_only_for_those_who_reach_it(learner):
+    """Each dose adds 1. Half of the treated then leave, and a tenth of the others."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 3, 1))
+    A = (rng.random((3000, 3)) < expit(X[:, :, 0])).astype(float)
+    leaves = rng.random((3000, 3)) < 0.1 + 0.4 * A
+    gone = np.cumsum(leaves, axis=1) - leaves > 0
+    X[gone], A[gone] = np.nan, np.nan
+    y = np.nansum(A + X[:, :, 0], axis=1) + 0.3 * rng.normal(size=3000)
+    assert y[(A != 0).all(axis=1)].mean() - y[(A != 1).all(axis=1)].mean() > 2.5
+    model = EconMLAdapter(learner, random_state=0).fit(X, A, y)
+    assert model.ate(X) == pytest.approx(1 + 0.5 + 0.25, abs=0.15)
+    assert model.ate(X, T1=[0, 0, 1]) == pytest.approx(0.81, abs=0.1)
+
+
 def test_effects_are_econmls_own():
     rng = np.random.default_rng(0)
     X, A = rng.normal(size=(300, 2)), rng.integers(2, size=300)
@@ -98,7 +114,7 @@ def test_what_econml_cannot_do_is_refused(cohort):
     with pytest.raises(ValueError, match="only for fixed plans"):
         EconMLAdapter().fit(*data).effect(cohort.X, T1=lambda h: h[:, -1, 0] > 0)
     lossy = make_hidden_state(300, 3, 3, dropout=0.1, random_state=0)
-    with pytest.raises(ValueError, match="are censored or end early, such as patient"):
+    with pytest.raises(ValueError, match="are censored, such as patient"):
         EconMLAdapter().fit(lossy.X, lossy.A, lossy.y)
     with pytest.raises(TypeError, match="needs an instrument"):
         EconMLAdapter(OrthoIV()).fit(*data)

@@ -3,13 +3,15 @@ import pytest
 from scipy.special import expit
 from sklearn.linear_model import LinearRegression
 
+from sktemporal_causal import GFormula
 from sktemporal_causal.data.plans import read_plan
 from sktemporal_causal.data.training import read_cohort
-from sktemporal_causal.datasets import make_observed_confounding
+from sktemporal_causal.datasets import make_hidden_state, make_observed_confounding
 from sktemporal_causal.nuisance.features import Design, HistoryFeatures
 from sktemporal_causal.nuisance.iterated import IteratedRegression
 from sktemporal_causal.nuisance.learners import Learner
-from sktemporal_causal.nuisance.pooling import ModifierPool
+from sktemporal_causal.nuisance.pooling import StepEvidence, expected_slopes
+from sktemporal_causal.nuisance.state import with_state
 
 
 def fit_table(mean, n=2000, probability=False):
@@ -44,11 +46,57 @@ def test_probabilities_are_recovered():
 
 @pytest.mark.parametrize(("fading", "expected"), [(1.0, 0.3), (0.8, 0.3 * 0.8**6), (0.0, 0.0)])
 def test_the_pool_carries_slopes_over_as_far_as_the_steps_show(fading, expected):
-    rng, pool, slopes = np.random.default_rng(0), ModifierPool(), np.array([0.3, 0, 0, 0, 0])
-    for back in range(6):
-        pool = pool.add(2500 * np.eye(5), 2500 * slopes * fading**back + 50 * rng.normal(size=5))
-    found = pool.expected_slopes(np.zeros(5, dtype=int))
+    found = expected_slopes(pool(fading, [2500, 0]), np.zeros(5, dtype=int))
     np.testing.assert_allclose(found, [expected, 0, 0, 0, 0], atol=0.025)
+
+
+def pool(fading, precisions, shown=1.0):
+    """Six steps on a slope of 0.3, of which the share `shown` reaches the next forecast."""
+    rng, precisions = np.random.default_rng(0), np.array(precisions, dtype=float)
+    slopes, stderr = np.outer([1, shown], [0.3, 0, 0, 0, 0]), np.maximum(precisions, 1) ** -0.5
+    found = [slopes * fading**back + stderr[:, None] * rng.normal(size=(2, 5)) for back in range(6)]
+    return tuple(StepEvidence(np.eye(5), moments, precisions, 1.0) for moments in found)
+
+
+def test_the_next_chart_shows_slopes_that_the_outcome_cannot_and_the_outcome_overrules_it():
+    def slope(*arguments):
+        return expected_slopes(pool(1.0, *arguments), np.zeros(5, dtype=int))[0]
+
+    assert slope([1, 0]) < 0.1
+    assert slope([1, 2500]) == pytest.approx(0.3, abs=0.1)
+    assert slope([2500, 2500], -1.0) == pytest.approx(0.3, abs=0.03)
+
+
+def test_the_state_reads_a_hidden_cause_better_than_the_latest_chart():
+    data = make_hidden_state(500, 6, 5, 1, decisions="chart", random_state=0)
+    cohort = read_cohort(data.X, data.A, data.y)
+    features = with_state(HistoryFeatures(cohort), cohort)
+    assert features.state.shape[1] == 1
+
+    def explained(columns):
+        return LinearRegression().fit(columns, hidden).score(columns, hidden)
+
+    hidden, state = data.hidden[:, -1, 0], features.latest(cohort.panel).values[:, -1:]
+    assert explained(state) > explained(data.X[:, -1]) + 0.05
+
+
+@pytest.mark.parametrize("kind", ["noise", "constant in time", "constant"])
+def test_charts_with_nothing_to_filter_have_no_state(kind):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(500, 4, 3))
+    X = {"noise": X, "constant in time": X[:, [0] * 4], "constant": 0 * X + 1}[kind]
+    cohort = read_cohort(X, rng.integers(2, size=(500, 4)), rng.normal(size=500))
+    state = with_state(HistoryFeatures(cohort), cohort).state
+    assert state is None or state.size == 0
+
+
+def test_effects_follow_the_outcomes_unit():
+    data = make_observed_confounding(1500, 5, 4, random_state=0)
+    small, large = (
+        GFormula(random_state=0).fit(data.X, data.A, unit * data.y).effect(data.X) / unit
+        for unit in (1e-6, 1e6)
+    )
+    np.testing.assert_allclose(small, large, atol=1e-5)
 
 
 def test_differences_from_never_treating_equal_direct_regressions_if_linear():

@@ -6,6 +6,7 @@ from hashlib import blake2b
 import numpy as np
 from scipy import optimize
 from scipy.special import expit, logit
+from sklearn.dummy import DummyRegressor
 
 from ...data.plans import Plan
 from ...nuisance.crossfit import CrossFit, PlanFit, default_max_weight
@@ -14,6 +15,7 @@ from ...nuisance.learners import Learner, Regression
 from ...nuisance.stages import decisions, never
 
 _LEAST_RISK = 1e-5
+_CLEAR_CHI_SQUARED = 10.0
 _MOST_CACHED_VALUES = 5_000_000
 
 
@@ -128,6 +130,17 @@ def _inputs(design: Design, estimate: np.ndarray) -> tuple[Design, np.ndarray]:
     return design.with_block(estimate[:, None]), np.empty((len(design), 0))
 
 
+def _is_clear(
+    fitted: np.ndarray, missed: np.ndarray, weight: np.ndarray | None, design: Design
+) -> bool:
+    """Tell whether a correction is more than chance, by a test that heavy tails do not fool."""
+    weight = np.ones(len(missed)) if weight is None else weight
+    fitted, missed = (part - np.average(part, weights=weight) for part in (fitted, missed))
+    agreement = weight * fitted * missed
+    bar = _CLEAR_CHI_SQUARED + 2 * np.log(design.values.shape[1])
+    return bool(agreement.sum() > np.sqrt(bar) * np.linalg.norm(agreement))
+
+
 def precision(scores: list[Scores], weighting: str | None) -> np.ndarray | None:
     """Return the patients' weights in a regression of one pseudo-outcome, or of a difference."""
     if weighting is None:
@@ -203,16 +216,19 @@ class Arms:
             pseudo, estimate = pseudo - involved[1].pseudo, estimate - involved[1].plug_in
         standalone = self.final.model is not None
         # That the folds differ in level says nothing about any patient.
-        fold = np.unique(self.cross_fit.membership[cohort.at(plan.start)[0]], return_inverse=True)[
-            1
-        ]
+        membership = self.cross_fit.membership[cohort.at(plan.start)[0]]
+        fold = np.unique(membership, return_inverse=True)[1]
         levels = np.bincount(fold, estimate) / np.bincount(fold)
         estimate = (estimate - levels[fold] + estimate.mean()) * (not standalone)
         weight = precision(involved, self.weighting)
+        inputs, missed = _inputs(design, estimate), pseudo - estimate
+        correction = self.final.fit(*inputs, missed, weight=weight)
+        if not (standalone or _is_clear(correction.predict(*inputs), missed, weight, design)):
+            correction = Learner(DummyRegressor()).fit(*inputs, missed, weight=weight)
         arm = Arm(
             scores,
             [f.regression.models(plan)[plan.start].before for f in self.cross_fit.folds],
-            self.final.fit(*_inputs(design, estimate), pseudo - estimate, weight=weight),
+            correction,
             reference,
             standalone,
             cohort.schema.binary,

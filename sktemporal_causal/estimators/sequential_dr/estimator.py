@@ -155,7 +155,8 @@ class SequentialDR(BaseTemporalEstimator):
         """Yield the positions of patients who share all their plans, and those plans' arms."""
         shared = [plan.shared(n) for plan in plans]
         arms = iter(self.arms_.get([p for groups in shared for _, p in groups], self.n_jobs))
-        which, found = np.empty((n, len(plans)), dtype=int), []
+        which = np.empty((n, len(plans)), dtype=int)
+        found: list[Arm] = []
         for column, groups in zip(which.T, shared, strict=True):
             for patients, _ in groups:
                 column[patients] = len(found)
@@ -199,7 +200,7 @@ class SequentialDR(BaseTemporalEstimator):
                     differences[key] = Differences.fit(arms, trained, self.weighting)
                 spreads.append((patients[some], differences[key].loadings(design[some], given)))
         influence = np.column_stack(list(influences.values()))
-        level = np.column_stack(list(slopes.values())) @ np.linalg.qr(influence, mode="r").T
+        level = np.column_stack(list(slopes.values())) @ np.linalg.qr(influence).R.T
         rest = np.full((n, max(part.shape[1] for _, part in spreads)), np.nan)
         for patients, part in spreads:
             rest[patients] = np.pad(part, ((0, 0), (0, rest.shape[1] - part.shape[1])))

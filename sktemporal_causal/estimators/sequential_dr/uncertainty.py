@@ -68,8 +68,8 @@ class Differences:
         centre = np.average(columns, axis=0, weights=np.prod([a.scores.trust for a in arms], 0))
         to_axes = whitening(columns)[:, : min(m // _PATIENTS_PER_AXIS + 1, _MOST_AXES)]
         axes = np.column_stack([np.ones(m), (columns - centre) @ to_axes])
-        fitted = [arm.predict(design, arm.first) for arm in arms]
-        error = contrast([arm.scores.error(f) for arm, f in zip(arms, fitted, strict=True)])
+        fitted = np.array([arm.predict(design, arm.first) for arm in arms])
+        error = contrast(np.array([a.scores.error(f) for a, f in zip(arms, fitted, strict=True)]))
         weight = precision([arm.scores for arm in arms], weighting)
         weighted = axes if weight is None else axes * weight[:, None]
         regress = np.linalg.pinv(weighted.T @ axes, hermitian=True) @ weighted.T
@@ -90,7 +90,8 @@ class Differences:
 
 def _disagreement(arms: list[Arm], design: Design, firsts: list[np.ndarray]) -> np.ndarray:
     """Return the folds' deviations from their mean, scaled as in a jackknife, shape (n, folds)."""
-    by_fold = contrast([arm.by_fold(design, a) for arm, a in zip(arms, firsts, strict=True)])
+    by_arm = [arm.by_fold(design, a) for arm, a in zip(arms, firsts, strict=True)]
+    by_fold = contrast(np.array(by_arm))
     return (by_fold - by_fold.mean(axis=0)).T * np.sqrt(1 - 1 / len(by_fold))
 
 

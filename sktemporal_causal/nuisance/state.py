@@ -1,0 +1,49 @@
+"""A few combinations of the history that forecast the next chart: the patient's state.
+
+One chart is a noisy reading of how a patient is. Every step of every patient shows how to blend it
+with earlier charts and treatments, whereas an outcome shows that only once a patient.
+"""
+
+import copy
+
+import numpy as np
+
+from ..data.cohort import Cohort
+from .features import HistoryFeatures
+from .smoothing import whitening
+
+_MOST_AXES = 4
+_MOST_ROWS, _MOST_VALUES = 30_000, 8_000_000
+_ROWS_PER_COLUMN = 5
+# What is forecast better than this has no noise to remove.
+_HIGHEST_CORRELATION = 0.99
+
+
+def with_state(features: HistoryFeatures, cohort: Cohort) -> HistoryFeatures:
+    """Return features whose summaries end with the state. The cohort must be shuffled."""
+    if features.state is not None or features.depth == 0:
+        return features
+    lengths = cohort.panel.lengths
+    sample = cohort.panel.take(np.flatnonzero(np.cumsum(lengths) - lengths < _MOST_ROWS))
+    table = features.summarize(sample)
+    width = table.at(sample.first_rows[:1]).values.shape[1]
+    rows = np.flatnonzero(table.steps > 0)[: _MOST_VALUES // width] - 1
+    if len(rows) < _ROWS_PER_COLUMN * width or not table.filled.any():
+        return features
+    past = np.hstack([table.at(rows).values, table.treatments[rows]])
+    features = copy.copy(features)
+    # The step's own treatment is adjusted for, but is no part of the state before it.
+    features.state = _canonical_axes(past, table.filled[rows + 1])[:width]
+    return features
+
+
+def _canonical_axes(past: np.ndarray, future: np.ndarray) -> np.ndarray:
+    """Return the combinations (p, r) of `past` (m, p) that clearly correlate with `future`."""
+    to_past, to_future = whitening(past), whitening(future)
+    covariance = to_past.T @ (past.T @ (future - future.mean(axis=0))) / len(past)
+    axes, correlation, _ = np.linalg.svd(covariance @ to_future, full_matrices=False)
+    chance = np.sqrt(np.array([to_past.shape[1], to_future.shape[1]]) / len(past)).sum()
+    axes = axes[:, (correlation > 1.5 * chance) & (correlation < _HIGHEST_CORRELATION)]
+    axes = axes[:, :_MOST_AXES]
+    # Signs are otherwise left to rounding, and splines are not symmetric.
+    return to_past @ axes * np.sign((axes.T @ covariance) @ np.sqrt(1.5 + np.arange(len(future.T))))
