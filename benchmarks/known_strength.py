@@ -1,6 +1,6 @@
 """Sensitivity bounds against a confounder that leaves no trace, and whose strength is known.
 
-    python -m benchmarks.known_strength [--seeds 20] [--patients 4000]
+    python -m benchmarks.known_strength [--seeds 50] [--patients 4000]
 
 The treatment does nothing, so the whole estimate is bias. The strength that explains it away
 should be the true one or less, and the interval at the true strength should hold 0.
@@ -72,7 +72,7 @@ def analyse(n, steps, persistent, binary, strength, seed):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--patients", type=int, default=4000)
     options = parser.parse_args()
     print(

@@ -65,7 +65,7 @@ class Asked:
             "start": self.model.start_ if start is None else start,
             "horizon": self.model.horizon if horizon is None else horizon,
         }
-        self.question = {"T0": T0, "T1": T1, **self.window}
+        self.question: dict[str, Any] = {"T0": T0, "T1": T1, **self.window}
         self.plans = {"T1": _for_last_step(estimator, T1), "T0": _for_last_step(estimator, T0)}
 
     def ask(self, method: str, **arguments: Any) -> Any:

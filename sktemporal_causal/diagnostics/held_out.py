@@ -50,7 +50,7 @@ def predict_held_out(asked: Asked, reference: Reference, cv: Any) -> HeldOut:
         test = folds == fold
         train = np.setdiff1d(np.arange(len(target)), where[test])
         fitted = clone(asked.estimator).fit(_safe_indexing(asked.X, train), target[train])
-        plans = {plan.name: plan.rule or plan.take(test).values for plan in reference.plans}
+        plans: dict[str, Any] = {p.name: p.rule or p.take(test).values for p in reference.plans}
         patients = _safe_indexing(asked.X, where[test]), target[where[test]]
         part = Asked(fitted, *patients, **asked.question | plans)
         effect[test], biases[:, test] = _predict(part, slice(None))

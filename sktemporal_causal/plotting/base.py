@@ -59,6 +59,13 @@ def add_legend(ax: Any, entries: Sequence[tuple[Any, str]], **options: Any) -> N
         keep_plain(text)
 
 
+def add_legend_above(ax: Any, entries: Sequence[tuple[Any, str]]) -> None:
+    """Add a legend of one row, in room made for it above the data."""
+    bottom, top = ax.get_ylim()
+    ax.set_ylim(top=top + 0.12 * (top - bottom))
+    add_legend(ax, entries, loc="upper center", ncols=len(entries), fontsize="small")
+
+
 def name_rows(ax: Any, names: Sequence[Any]) -> np.ndarray:
     """Label one row a name, from the top down, and return the rows' positions."""
     rows = np.arange(len(names))

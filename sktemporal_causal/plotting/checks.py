@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..diagnostics import Calibration, Sensitivity, calibration, sensitivity
-from .base import GUIDE, Display, add_legend, import_pyplot
+from .base import GUIDE, Display, add_legend, add_legend_above, import_pyplot
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class EffectCalibrationDisplay(Display):
         biased = "" if groups.predicted.equals(groups.effect) else ", plus hidden bias"
         ax.set_xlabel(f"Predicted effect on {result.outcome_name}{biased}")
         ax.set_ylabel("Doubly robust effect")
-        add_legend(ax, entries)
+        add_legend_above(ax, entries)
 
 
 @dataclass(eq=False)

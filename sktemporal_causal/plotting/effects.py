@@ -10,7 +10,16 @@ import pandas as pd
 from ..data.arrays import as_floats
 from ..diagnostics import subgroup_effects, trajectories
 from ..diagnostics.asking import Asked
-from .base import GUIDE, PLAN_COLOURS, Display, add_legend, import_pyplot, name_rows, whole_numbers
+from .base import (
+    GUIDE,
+    PLAN_COLOURS,
+    Display,
+    add_legend,
+    add_legend_above,
+    import_pyplot,
+    name_rows,
+    whole_numbers,
+)
 
 
 @dataclass(eq=False)
@@ -62,7 +71,7 @@ class TrajectoryDisplay(Display):
             entries.append((ax.plot(self.observed.index, self.observed, "kx")[0], "recorded"))
         ax.set(xlabel="Step", ylabel=f"Expected {self.outcome_name} after the step")
         whole_numbers(ax.xaxis)
-        add_legend(ax, entries)
+        add_legend_above(ax, entries)
 
 
 @dataclass(eq=False)
