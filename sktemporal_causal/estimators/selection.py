@@ -19,6 +19,11 @@ def leading(flags: np.ndarray, width: int) -> np.ndarray:
     return np.flatnonzero(flags)[: MOST_CELLS // max(width, 1)]
 
 
+def _constant(level: float) -> LinearFit:
+    none = np.empty(0)
+    return LinearFit(none.astype(int), none, none, none, level, 0.0, 0.0, False)
+
+
 class Candidates:
     """Columns from which the evidence chooses the terms of linear and logistic models.
 
@@ -43,14 +48,14 @@ class Candidates:
         level = float(np.average(y, weights=self.weight))
         spread = float(np.average((y - level) ** 2, weights=self.weight))
         if np.ptp(y) == 0:
-            return LinearFit(np.empty(0, dtype=int), *np.empty((3, 0)), y[0], 0.0, 0.0, False)
+            return _constant(y[0])
         moments = copy.copy(self._moments)
         used = np.flatnonzero((kept | (True if allowed is None else allowed))[moments.varying])
         cross = self._efficiency * moments.cross(y - level)[used]
         moments.gram = self._efficiency * moments.gram[np.ix_(used, used)]
         moments.varying, moments.size = moments.varying[used], round(self._efficiency * len(y))
         if not len(used):
-            return LinearFit(used, *np.empty((3, 0)), level, spread, 0.0, False)
+            return _constant(level)
         prior = Prior(self.blocks[moments.varying], KEPT_VARIANCE * spread * kept[moments.varying])
         return fit_from_moments(moments, cross, level, spread, prior)
 
@@ -66,7 +71,7 @@ class Candidates:
         y, weight = y[among], self._efficiency * self.weight[among]
         if not len(chosen.active) or np.ptp(y) == 0:
             rate = float(np.average(y, weights=weight)) if len(y) else 0.0
-            return LinearFit(np.empty(0, dtype=int), *np.empty((3, 0)), rate, 0.0, 0.0, False)
+            return _constant(rate)
         rate = np.average(y, weights=weight)
         widest = KEPT_VARIANCE / self._moments.scale[chosen.active] ** 2
         variance = np.minimum(chosen.variance / (rate * (1 - rate)) ** 2, widest)

@@ -129,6 +129,30 @@ def test_recovers_risks_under_informative_drop_out(method):
     assert abs(complete.ate(X[known][:5000]) - (truth[1][-1] - truth[0][-1])) > 0.04
 
 
+def competing(n, seed, always=None):
+    """The sick have the event, and the well are discharged, after which they cannot have it."""
+    rng = np.random.default_rng(seed)
+    X, (A, y, leaves), marker = np.empty((n, 4, 1)), np.empty((3, n, 4)), rng.normal(size=n)
+    for t in range(4):
+        X[:, t, 0] = marker
+        A[:, t] = rng.random(n) < expit(marker) if always is None else always
+        y[:, t], leaves[:, t] = rng.random((2, n)) < expit([1.5 * marker - 2, -2 * marker - 2])
+        marker = 0.7 * marker - 0.6 * A[:, t] + 0.7 * rng.normal(size=n)
+    gone = np.cumsum(leaves, axis=1) - leaves > 0
+    X[gone], A[gone] = np.nan, np.nan
+    return X, A, np.maximum.accumulate(y * ~gone, axis=1)
+
+
+@both_forms
+def test_recovers_risks_beside_a_competing_event(method):
+    X, A, y = competing(15_000, 0)
+    model, truth = fit(X, A, y, method, n_simulations=20), []
+    for a in (1, 0):
+        truth.append(competing(100_000, 1, a)[2][:, -1].mean())
+        assert model.potential_outcome(X[:5000], a).mean() == pytest.approx(truth[-1], abs=0.02)
+    assert crude_difference(X, A, y) > 0 > truth[0] - truth[1]
+
+
 def test_a_trajectory_holds_the_answer_at_each_horizon():
     X, A, y = events(1000, 0)
     model = fit(X, A, y)
@@ -168,6 +192,14 @@ def test_the_natural_course_shows_a_wrong_model():
     assert len(drift()) == 4 + 4 + 1
     assert drift().max() < 3
     assert drift(covariate_terms={"x0": []}).max() > 6
+
+
+def test_the_natural_course_lists_a_per_step_outcome_once():
+    X, A, y = feedback(2000, 0)
+    per_step = np.column_stack([X[:, 1:, 0], y]) + np.random.default_rng(1).normal(size=A.shape)
+    course = fit(X, A, per_step).natural_course()
+    assert len(course) == 3 * 4
+    assert ((course.simulated - course.observed) / course.stderr).abs().max() < 3
 
 
 def test_categories_are_drawn_in_their_proportions():

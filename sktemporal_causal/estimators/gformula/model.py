@@ -30,7 +30,7 @@ class ParametricModel:
     measured : Equation or None
         Whether a per-step outcome reaches the next chart; None if it always does.
     ends, final : Equation or None
-        As in `Fates`; None if follow-up never ends early with an outcome.
+        As in `Fates`, but not counting a time to event's own. None if there is no such end.
     covariates : list of Covariate
     """
 
@@ -125,11 +125,12 @@ class ParametricModel:
 
     def _fit_ending(self, cohort: Cohort, fates: Fates) -> None:
         self.ends = self.final = self.measured = None
-        if (fates.ends == 1).any():
-            known = ~np.isnan(fates.ends)
-            is_event = self.schema.time_to_event and (fates.ends == fates.outcome)[known].all()
-            self.ends = self.outcome if is_event else self._fit(cohort, fates.ends, True)
-            self.final = self._fit(cohort, fates.final, self.schema.binary)
+        # An event and what competes with it have different causes, so each has its own model.
+        event = (fates.outcome == 1) & self.schema.time_to_event
+        ends, final = np.where(event, np.nan, [fates.ends, fates.final])
+        if (ends == 1).any():
+            self.ends = self._fit(cohort, ends, True)
+            self.final = self._fit(cohort, final, self.schema.binary)
         charted = ~np.isnan(self.outcomes_after(cohort.panel))
         if self.memory.outcome_column is not None and not charted[fates.goes_on].all():
             rows, state = self._observe(cohort, fates.goes_on)
@@ -174,6 +175,17 @@ class ParametricModel:
             return mean, spread
         plain = self.outcome.mean(state)
         return np.where(applies, mean, plain), np.where(applies, spread, self.outcome.noise)
+
+    def ending(self, state: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+        """Return ends and final, as in `Fates`, beside a step's expected outcomes: (2, paths)."""
+        ends = final = np.zeros_like(outcome)
+        if self.ends is not None and self.final is not None:
+            ends, final = self.ends.mean(state), self.final.mean(state)
+        if self.schema.time_to_event:
+            other = (1 - outcome) * ends
+            ends = outcome + other
+            final = (outcome + other * final) / np.where(ends > 0, ends, 1)
+        return np.stack([ends, final])
 
     def bounded(self, outcome: np.ndarray) -> np.ndarray:
         """Keep outcomes that are modelled as ratios from falling below 0."""

@@ -56,8 +56,7 @@ def _walk(
             if model.measured is not None:
                 seen = ndtr(noise[-2]) < model.measured.mean(state)
             model.note_outcome(state, outcome)
-        if model.ends is not None and model.final is not None:
-            expected[1:] = model.ends.mean(state), model.final.mean(state)
+        expected[1:] = model.ending(state, expected[0])
         yield state, expected
         memory.advance(state, step + 1)
         if memory.outcome_column is not None:
@@ -173,6 +172,8 @@ def natural_course(model: ParametricModel, cohort: Cohort, seed: int) -> pd.Data
             ),
         ]
         if schema.per_step:
+            if memory.outcome_column is not None and schema.outcome_mirror is None:
+                del columns[memory.outcome_column]  # It only repeats the outcome, a step later.
             columns.append((schema.outcome_name, fates.outcome[rows], expected[0]))
         for name, observed, simulated in columns:
             table[name, step] = row(observed, simulated, followed + 1e-300)

@@ -148,6 +148,7 @@ class Vocabulary:
 
     def __init__(self, cohort: Cohort, memory: Memory) -> None:
         schema, panel, slots = cohort.schema, cohort.panel, memory.slots
+        self._slots: dict[str, np.ndarray] = {}
 
         def grouped(names: tuple[str, ...]) -> dict[str, list[int]]:
             home = {f"{c}={level}": c for c, found in schema.categories.items() for level in found}
@@ -161,7 +162,7 @@ class Vocabulary:
                 self._slots.setdefault(pattern.replace("_", name), kind[positions])
 
         chart_names = panel.feature_names + ("log gap",) * memory.irregular
-        self.columns, self._slots = grouped(chart_names), {}
+        self.columns = grouped(chart_names)
         chart = {**{name: [j] for j, name in enumerate(chart_names)}, **self.columns}
         static = {name: [j] for j, name in enumerate(panel.static_names)}
         given = {name: [j] for j, name in enumerate(schema.treatment_names)}
