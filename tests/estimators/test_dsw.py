@@ -46,16 +46,31 @@ def test_predicts_the_factual_outcome_from_the_whole_chart(data, model):
     assert outcome_rmse(data.y, found) < 1.03 * outcome_rmse(data.y, best)
 
 
-def test_the_weights_remove_confounding_that_arises_after_the_start(monkeypatch):
+@pytest.mark.parametrize("weights, surprises", [(True, False), (False, True), (False, False)])
+def test_weights_and_surprises_each_remove_later_confounding(monkeypatch, weights, surprises):
     rng, n = np.random.default_rng(0), 4000
     X, A, marker = np.empty((n, 3, 1)), np.empty((n, 3)), rng.normal(size=n)
     for t in range(3):
         X[:, t, 0], A[:, t] = marker, rng.random(n) < expit(marker)
         marker = 0.7 * marker - A[:, t] + rng.normal(size=n)
-    truth = -(1 + 0.7 + 0.7**2)
-    assert fit(X, A, marker).ate(X) == pytest.approx(truth, abs=0.25)
-    monkeypatch.setattr(Weights, "of", lambda _, windows, cap: np.ones((len(windows.lag), 3)))
-    assert fit(X, A, marker).ate(X) > truth + 0.6
+    if not weights:
+        monkeypatch.setattr(Weights, "of", lambda _, runs, cap: np.ones((len(runs.lag), 3)))
+    if not surprises:
+        monkeypatch.setattr(Weights, "surprises", lambda _, reading, rows: np.zeros((len(rows), 1)))
+    error = abs(fit(X, A, marker).ate(X) + 1 + 0.7 + 0.7**2)
+    assert error < 0.25 if weights or surprises else error > 0.6
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.integers(0, 3))
+def test_a_run_counts_each_later_value_once(lengths, start):
+    lengths = np.array(lengths)
+    values = np.random.default_rng(0).normal(size=(lengths.sum() + start, 1))
+    starts = start + lengths.cumsum() - lengths
+    found = Windows.recorded(starts, lengths, values).since_start(values, lengths.cumsum() - 1)
+    expected = [
+        values[first + 1 : first + n].sum() for first, n in zip(starts, lengths, strict=True)
+    ]
+    assert_allclose(found.sum(axis=1), expected, atol=1e-12)
 
 
 def test_weights_are_stabilised_and_capped(model):

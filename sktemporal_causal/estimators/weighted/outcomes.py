@@ -71,6 +71,10 @@ class WeightedOutcomes:
     def _training_states(self) -> np.ndarray:
         return self._states(self._training)
 
+    @cached_property
+    def _training_surprises(self) -> np.ndarray:
+        return self.weights.surprises(self._training, self.fates.goes_on)
+
     def __getstate__(self) -> dict[str, Any]:
         return {k: value for k, value in vars(self).items() if not k.startswith("_training")}
 
@@ -163,6 +167,11 @@ class WeightedOutcomes:
             return None
         pairs = leading(used, reading.width * (1 + 2 * windows.treatments.shape[1]))
         weight = self.weights.of(windows, default_max_weight(len(starts)))[pairs, kind]
+        binary, surprises = self.cohort.schema.binary or kind == _ENDS, np.empty((len(pairs), 0))
+        # Surprises average 0 only if nobody is selected by an early end, and drop out of the
+        # mean only under a linear link.
+        if end > start and not binary and not (fates.ends == 1).any():
+            surprises = windows.since_start(self._training_surprises, pairs)
         return StructuralRegression(
             reading.design(starts[windows.run[pairs]]),
             windows,
@@ -170,7 +179,8 @@ class WeightedOutcomes:
             self._anchors(reading, self._training_states, windows)[kind, pairs],
             y[pairs],
             weight,
-            self.cohort.schema.binary or kind == _ENDS,
+            binary,
+            surprises,
         )
 
     def predict(self, history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:

@@ -25,6 +25,9 @@ class StructuralRegression:
     anchors : ndarray of shape (m, a)
     y, weight : ndarray of shape (m,)
     binary : bool
+    surprises : ndarray of shape (m, s), optional
+        News after the start that has mean 0 under any plan. It is adjusted for, and is 0 in
+        predictions: that removes the confounding which weights leave in a finite cohort.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class StructuralRegression:
         y: np.ndarray,
         weight: np.ndarray,
         binary: bool,
+        surprises: np.ndarray | None = None,
     ) -> None:
         lag = windows.lag[pairs]
         self._depth, self._pooled = min(int(lag.max()), TREATMENT_LAGS), bool(np.ptp(lag))
@@ -43,6 +47,9 @@ class StructuralRegression:
         self._centre = design.values[:, self._modifiers].mean(axis=0)
         self._typical = self._modified(windows, pairs).mean(axis=0)
         X, blocks = self._expand(design, windows, pairs, anchors)
+        self._n_surprises = 0 if surprises is None else surprises.shape[1]
+        if surprises is not None:
+            X, blocks = np.hstack([X, surprises]), np.append(blocks, [-1] * self._n_surprises)
         candidates = Candidates(X, blocks, weight)
         self.fit = (candidates.logistic if binary else candidates.linear)(y, blocks == -1)
 
@@ -69,7 +76,8 @@ class StructuralRegression:
             optional += [np.hstack(lags), dose**2, windows.dose[pairs], windows.lag[pairs, None]]
         optional += [(a * b)[:, None] for a, b in combinations(dose.T, 2)]
         modifiers = design.values[:, self._modifiers] - self._centre
-        parts = [(np.hstack(kept), -1), (design.values, design.blocks)]
+        parts: list[tuple[np.ndarray, np.ndarray | int]] = [(np.hstack(kept), -1)]
+        parts.append((design.values, design.blocks))
         products = [
             (modifiers * term[:, None], design.blocks[self._modifiers]) for term in modified.T
         ]
@@ -85,4 +93,5 @@ class StructuralRegression:
         self, design: Design, windows: Windows, pairs: np.ndarray, anchors: np.ndarray
     ) -> np.ndarray:
         """Return the expectation at each pair, shape (m,)."""
-        return self.fit.predict(self._expand(design, windows, pairs, anchors)[0])
+        X = self._expand(design, windows, pairs, anchors)[0]
+        return self.fit.predict(np.pad(X, ((0, 0), (0, self._n_surprises))))

@@ -15,6 +15,7 @@ from .windows import Windows
 # A learner widens a summary by products, and copies it.
 _LEARNER_COPIES = 3
 _LEAST_CHANCE = 1e-3
+_CHANCES = _LEAST_CHANCE, 1 - _LEAST_CHANCE
 
 
 class Chance:
@@ -70,7 +71,7 @@ class Chance:
                 some = rows[uncertain[part]]
                 design = self._design(reading, some, cells, given)
                 chance[uncertain[part]] = self.model.predict(design, given[some, :0])
-        return chance.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        return chance.clip(*_CHANCES)
 
 
 class Weights:
@@ -128,6 +129,19 @@ class Weights:
             )
         ]
         return logit(np.column_stack(chances))
+
+    def surprises(self, reading: Reading, goes_on: np.ndarray) -> np.ndarray:
+        """Return each training row's `scores` less what the step before foretold, (rows, k)."""
+        surprise, before = np.zeros(self._scores.shape), np.flatnonzero(goes_on)
+        given, steps = reading.table.treatments, reading.table.steps[before]
+        rows = leading(goes_on, _LEARNER_COPIES * reading.width)
+        for j, score in enumerate((self._scores - logit(self._usual.clip(*_CHANCES))).T):
+            model = Learner().fit(reading.design(rows), given[rows], score[rows + 1])
+            left = score[before + 1]
+            for part in ragged.chunks(np.full(len(before), reading.width)):
+                left[part] -= model.predict(reading.design(before[part]), given[before[part]])
+            surprise[before + 1, j] = left - (np.bincount(steps, left) / np.bincount(steps))[steps]
+        return surprise
 
     def of(self, windows: Windows, cap: float) -> np.ndarray:
         """Return the weights of recorded runs for outcome, ends and final, shape (P, 3).

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ...data import ragged
+from ...nuisance.features import TREATMENT_LAGS
 
 _FADING = 0.75
 
@@ -59,6 +60,17 @@ class Windows:
         for now in ragged.later_steps(self.lengths):
             dose[now] += _FADING * dose[now - 1]
         return dose
+
+    def since_start(self, values: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        """Summarise a panel's values (rows, k) after the start, up to `pairs`, shape (m, c * k).
+
+        The latest steps have a column each, and the ones before share their sum.
+        """
+        lag, later = self.lag[pairs, None], values[self.rows] * (self.lag > 0)[:, None]
+        backs = range(min(int(lag.max()), TREATMENT_LAGS))
+        latest = [later[pairs - np.minimum(by, lag[:, 0])] for by in backs]
+        rest = ragged.running_sum(later, self.lengths)[pairs - np.minimum(len(backs), lag[:, 0])]
+        return np.hstack([*latest, rest])
 
     def earlier(self, pairs: np.ndarray, by: np.ndarray | int) -> np.ndarray:
         """Return the treatments `by` steps before `pairs`, or 0 before the start, (m, k)."""
