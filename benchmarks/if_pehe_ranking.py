@@ -8,6 +8,8 @@ from scipy.stats import spearmanr
 from sktemporal_causal.datasets import make_hidden_state, make_observed_confounding
 from sktemporal_causal.metrics import if_pehe, pehe
 
+from .tables import print_header, print_row
+
 COHORTS = {
     "direct confounders": lambda seed: make_observed_confounding(2000, 5, random_state=seed),
     "noisy chart": lambda seed: make_hidden_state(2000, 5, decisions="chart", random_state=seed),
@@ -37,10 +39,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
     seeds = range(parser.parse_args().seeds)
-    print("| Cohort | Rank correlation with the true PEHE | Lowest | Highest |\n|---|---|---|---|")
+    print_header("Cohort", "Rank correlation with the true PEHE", "Lowest", "Highest")
     for name, make in COHORTS.items():
         found = [rank_correlation(make(seed), seed) for seed in seeds]
-        print(f"| {name} | {np.mean(found):.3f} | {min(found):.3f} | {max(found):.3f} |")
+        print_row(name, *(f"{summary(found):.2f}" for summary in (np.mean, min, max)))
 
 
 if __name__ == "__main__":

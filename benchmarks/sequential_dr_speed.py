@@ -16,6 +16,7 @@ from sktemporal_causal import SequentialDR
 from sktemporal_causal.datasets import make_observed_confounding
 
 from .peers import history
+from .tables import print_header, print_row
 
 N_FOLDS = 3
 TREES = {"max_iter": 20, "max_leaf_nodes": 8, "max_bins": 63, "random_state": 0}
@@ -52,21 +53,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
-    print("| Models | Steps | SequentialDR, CPU s | DynamicDML, CPU s | Ratio (range) |")
-    print("|---|---|---|---|---|")
+    print_header("Models", "Steps", "SequentialDR, CPU s", "DynamicDML, CPU s", "Ratio (range)")
     for name, models in MODELS.items():
-        for steps in (5, 10):
+        small = make_observed_confounding(200, 2, random_state=0)
+        for fit in (fit_ours, fit_theirs):  # So that no timing pays for imports.
+            cpu_seconds(fit, small.X, small.A, small.y, *models)
+        for steps in (5, 10, 20):
             times = []
             for seed in range(repeats):
                 cohort = make_observed_confounding(4000, steps, random_state=seed)
                 data = cohort.X, cohort.A, cohort.y
                 times.append([cpu_seconds(fit, *data, *models) for fit in (fit_ours, fit_theirs)])
             (ours, theirs), ratios = np.median(times, axis=0), [b / a for a, b in times]
-            print(
-                f"| {name} | {steps} | {ours:.2f} | {theirs:.2f} | {np.median(ratios):.1f} "
-                f"({min(ratios):.1f} to {max(ratios):.1f}) |",
-                flush=True,
-            )
+            ratio = f"{np.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
+            print_row(name, steps, f"{ours:.2f}", f"{theirs:.2f}", ratio)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.svm import LinearSVC
 
 from sktemporal_causal import GFormula, SequentialDR
-from sktemporal_causal.datasets import make_hidden_state, make_observed_confounding
+from sktemporal_causal.datasets import make_observed_confounding
 from sktemporal_causal.estimators.sequential_dr import ClippedWeightsWarning
 from sktemporal_causal.metrics import pehe
 
@@ -171,20 +171,31 @@ def test_plans_a_patient_get_their_shared_plans_answers_and_errors(data, model):
     assert model.effect_inference(X, T1=1, T0=1).stderr.max() < 1e-9
 
 
+def events(n, plan=None):
+    """Three steps in which the sick are treated more, have more events, and drop out more."""
+    rng, X, A, y = np.random.default_rng(0), np.empty((n, 3, 1)), *np.empty((2, n, 3))
+    x, event, gone = rng.normal(size=n), np.zeros(n, dtype=bool), np.zeros(n, dtype=bool)
+    for t in range(3):
+        a = rng.random(n) < expit(0.5 * x) if plan is None else plan
+        event |= ~gone & (rng.random(n) < expit(1.5 * x - a - 1.5))
+        X[:, t, 0], A[:, t] = np.where(gone, np.nan, x), np.where(gone, np.nan, a)
+        y[:, t] = np.where(gone, np.nan, event)
+        gone |= ~event & (plan is None) & (rng.random(n) < expit(x - a - 0.5))
+        x = 0.8 * x - 0.3 * a + 0.6 * rng.normal(size=n)
+    return X, A, y
+
+
 def test_time_to_event_under_informative_drop_out():
-    options = {"decisions": "chart", "outcome": "event", "proxy_noise": 0.5, "random_state": 0}
-    lossy = make_hidden_state(8000, 3, 4, confounding=0, effect_size=2, dropout=0.3, **options)
-    whole = make_hidden_state(8000, 3, 4, confounding=0, effect_size=2, **options)
-    model = fit(lossy)
-    for horizon, bias in ((2, 0.015), (3, 0.025)):
-        # Treatment is randomised here, so whole data give the truth, and only drop-out biases.
-        never, y = ~whole.A[:, :horizon].any(axis=1), lossy.y[:, horizon - 1]
-        risk = np.average(whole.y[never, horizon - 1])
-        assert abs(np.nanmean(y[never]) - risk) > bias
-        found = model.potential_outcome(lossy.X, 0, horizon=horizon)
-        assert found.mean() == pytest.approx(risk, abs=bias)
-        lower, upper = model.ate_interval(lossy.X, horizon=horizon)
-        assert lower < lossy.effect_by_horizon[:, horizon - 1].mean() < upper < 0
+    (X, A, y), (never, always) = events(8000), (events(200_000, T)[2].mean(axis=0) for T in (0, 1))
+    model, known = SequentialDR(random_state=0).fit(X, A, y), ~np.isnan(y[:, -1])
+    for horizon in (1, 2, 3):
+        risks = [model.potential_outcome(X, T, horizon=horizon).mean() for T in (0, 1)]
+        np.testing.assert_allclose(risks, [never[horizon - 1], always[horizon - 1]], atol=0.03)
+    lower, upper = model.ate_interval(X)
+    assert lower < always[-1] - never[-1] < upper
+    complete = SequentialDR(random_state=0).fit(X[known], A[known], y[known])
+    assert complete.potential_outcome(X, 0).mean() > never[-1] + 0.1
+    assert complete.ate_interval(X)[1] < always[-1] - never[-1]
 
 
 def test_risks_stay_in_range_even_if_the_weights_would_leave_it():
@@ -212,7 +223,10 @@ def test_treatment_that_once_begun_never_stops():
     for smoothing in (0, 1):
         model = SequentialDR(smoothing=smoothing, random_state=0).fit(X, A, y)
         assert model.ate(X) == pytest.approx(-0.5 * (1 - 0.8**4) / 0.2, abs=0.15)
-        assert model.ate(X[waiting], start=2, A=A[waiting]) == pytest.approx(-0.9, abs=0.18)
+        late = model.ate_inference(X[waiting], start=2, A=A[waiting])
+        assert late.mean_point == pytest.approx(-0.9, abs=0.18)
+        # Over repeated cohorts the error is 0.06: those already treated add no precision.
+        assert 0.052 < late.stderr < 0.09
 
 
 def test_two_treatments_at_once():

@@ -181,8 +181,8 @@ class SequentialDR(BaseTemporalEstimator):
             return super()._uncertainty(question)
         cohort, n = self.cohort_, len(question.charts)
         # By the arms' identities, which stay unique as `differences` keeps the arms alive.
-        influences: dict[int, np.ndarray] = {}
-        slopes: dict[int, np.ndarray] = {}
+        influences: dict[tuple[int, int], np.ndarray] = {}
+        slopes: dict[tuple[int, int], np.ndarray] = {}
         differences: dict[tuple[int, ...], Differences] = {}
         spreads = []
         for patients, history, plans in question:
@@ -190,12 +190,13 @@ class SequentialDR(BaseTemporalEstimator):
             trained, reach = self.arms_.design(plans[0].start), cohort.at(plans[0].start)[0]
             for some, arms in self._groups(plans, len(history)):
                 given = [first[some] for first in firsts]
-                for sign, arm, first in zip((1, -1), arms, given, strict=False):
-                    if id(arm) not in influences:
-                        influences[id(arm)], slopes[id(arm)] = np.zeros(len(cohort)), np.zeros(n)
-                        influences[id(arm)][reach] = level_influence(arm, trained)
+                others = arms[::-1] if len(arms) == 2 else [None]
+                for sign, arm, other, first in zip((1, -1), arms, others, given, strict=False):
+                    if (pair := (id(arm), id(other))) not in influences:
+                        influences[pair], slopes[pair] = np.zeros(len(cohort)), np.zeros(n)
+                        influences[pair][reach] = level_influence(arm, trained, other)
                     outcome = arm.predict(design[some], first)
-                    slopes[id(arm)][patients[some]] += sign * level_slope(arm, outcome)
+                    slopes[pair][patients[some]] += sign * level_slope(arm, outcome)
                 if (key := tuple(map(id, arms))) not in differences:
                     differences[key] = Differences.fit(arms, trained, self.weighting)
                 spreads.append((patients[some], differences[key].loadings(design[some], given)))

@@ -19,10 +19,14 @@ _MOST_AXES = 100
 _SIGNAL_SHARES = np.linspace(0.005, 0.995, 100)
 
 
-def level_influence(arm: Arm, design: Design) -> np.ndarray:
-    """Return each training patient's contribution to the error of an arm's shift, shape (m,)."""
-    fitted = arm.predict(design, arm.first)
-    return arm.scores.error(fitted) / (arm.scores.trust @ level_slope(arm, fitted))
+def level_influence(arm: Arm, design: Design, other: Arm | None) -> np.ndarray:
+    """Return each training patient's contribution to the error of an arm's level, shape (m,).
+
+    Patients who could never have had the `other` plan say nothing about the two plans' difference.
+    """
+    fitted, counts = arm.predict(design, arm.first), 1.0 if other is None else other.scores.trust
+    slope = (counts * arm.scores.trust) @ level_slope(arm, fitted)
+    return counts * arm.scores.error(fitted) / slope
 
 
 def level_slope(arm: Arm, outcome: np.ndarray) -> np.ndarray:
