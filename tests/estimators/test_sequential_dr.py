@@ -146,6 +146,8 @@ def test_clipped_weights_are_counted_and_warned_about():
     assert f"{model.n_clipped_} clipped" in repr(model.summary())
     with warnings.catch_warnings(action="error", category=ClippedWeightsWarning):
         assert model.set_params(max_weight=np.inf).fit(charted, A, y).n_clipped_ == 0
+        barely = (1 / np.where(A, chance, 1 - chance)).max() - 1
+        assert model.set_params(max_weight=barely).fit(charted, A, y).n_clipped_ == 1
 
 
 def test_intervals_cover_without_being_wide():

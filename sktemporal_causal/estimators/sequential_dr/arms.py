@@ -32,8 +32,9 @@ class Scores:
     trust : ndarray
         The share of the plug-in's error that `pseudo` corrects: below 1 only where the cap binds.
     max_weight, smoothing : float
-    clipped : ndarray of shape (steps,)
-        How many of the weights in use were cut to `max_weight`.
+    clipped, lost : ndarray of shape (steps,)
+        How many of the weights in use were cut to `max_weight`, and the share of all weight that
+        this took away.
     """
 
     plug_in: np.ndarray
@@ -43,6 +44,7 @@ class Scores:
     max_weight: float
     smoothing: float
     clipped: np.ndarray
+    lost: np.ndarray
 
     @classmethod
     def from_fit(cls, fit: PlanFit, max_weight: float | None, smoothing: float | None) -> "Scores":
@@ -51,9 +53,11 @@ class Scores:
         smoothing = fit.default_smoothing() if smoothing is None else smoothing
         clipped = (fit.weight > cap).sum(axis=0)
         clipped[1:] *= smoothing < 1
+        lost = np.maximum(fit.weight - cap, 0).sum(axis=0) / np.maximum(fit.weight.sum(axis=0), 1)
+        lost[1:] *= 1 - smoothing
         first, pseudo = fit.propensity[:, 0], fit.pseudo_outcome(cap, smoothing)
         trust = np.minimum(cap * first, 1)
-        return cls(fit.value[:, 0], pseudo, first, trust, cap, smoothing, clipped)
+        return cls(fit.value[:, 0], pseudo, first, trust, cap, smoothing, clipped, lost)
 
     def error(self, fitted: np.ndarray) -> np.ndarray:
         """Return terms (m,) whose mean is zero if `fitted` is right."""

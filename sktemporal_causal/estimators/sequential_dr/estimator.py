@@ -22,9 +22,12 @@ from ...questions import Question
 from .arms import Arm, Arms
 from .uncertainty import Differences, degrees_of_freedom, level_influence, level_slope
 
+# Ordinary cohorts have a few large weights; a warning about each would hide those that matter.
+_NOTABLE_LOSS = 0.1
+
 
 class ClippedWeightsWarning(ThinSupportWarning):
-    """Some inverse-probability weights were cut to `max_weight`."""
+    """Cutting weights to `max_weight` took more than a tenth of a step's weight."""
 
 
 class SequentialDR(BaseTemporalEstimator):
@@ -59,8 +62,8 @@ class SequentialDR(BaseTemporalEstimator):
         only against errors in a step's effect that are linear in the chart. "auto" is 0 with 250
         or more effective followers, and 1 with 50 or fewer.
     max_weight : "auto" or float
-        Inverse-probability weights are cut here, with a `ClippedWeightsWarning`. "auto" is
-        ``sqrt(n) * log(n) / 5``, and at least 10.
+        Inverse-probability weights are cut here, with a `ClippedWeightsWarning` if that takes more
+        than a tenth of a step's weight. "auto" is ``sqrt(n) * log(n) / 5``, and at least 10.
     n_folds : int
     start : "auto", "last" or int
         The step of the first decision. "auto" is the first at which anyone is treated.
@@ -237,13 +240,13 @@ def _firsts(history: Panel, plans: tuple[Plan, ...]) -> list[np.ndarray]:
 
 
 def _warn_about_clipping(plan: Plan, arm: Arm) -> None:
-    clipped = arm.scores.clipped
-    if clipped.any():
-        step = plan.steps[np.flatnonzero(clipped)[0]]
+    clipped, lost = arm.scores.clipped, arm.scores.lost
+    if lost.max() > _NOTABLE_LOSS:
+        step = plan.steps[lost.argmax()]
         warnings.warn(
             f"{clipped.sum()} weight(s) of {plan.name} ({plan.describe()}) were clipped at "
-            f"max_weight={arm.scores.max_weight:.3g}"
-            f"{f', the first at step {step}' if step >= 0 else ''}. For patients like those, the "
+            f"max_weight={arm.scores.max_weight:.3g}, which took {lost.max():.0%} of the weight"
+            f"{f' at step {step}' if step >= 0 else ''}. For patients like those, the "
             "answer rests on the outcome model.",
             ClippedWeightsWarning,
             stacklevel=2,
