@@ -64,7 +64,8 @@ class IFPEHEScorer:
             if self.deconfounder is not None:
                 effect = effect + self._reference_bias(X, A, y, question)
             elif hasattr(model, "hidden_bias"):
-                effect = effect + model.hidden_bias(seen, A=A, y=y, **asked)
+                judge = getattr(model, "_unrestricted", lambda: model)()
+                effect = effect + judge.hidden_bias(seen, A=A, y=y, **asked)
         return effect, question
 
     def _plans_for(self, estimator: Any) -> dict[str, Any]:
@@ -93,7 +94,8 @@ def make_if_pehe_scorer(
 
     IF-PEHE compares effects with what adjusting for the chart finds, which hidden confounding
     distorts. So a candidate that reports a ``hidden_bias`` is scored on ``effect + hidden_bias``,
-    which neither rewards nor punishes its correction.
+    which does not punish its correction. A VTD whose settings keep it from finding a confounder
+    (too small an ``n_latent``, say) is held to the bias of a refit without them.
 
     Parameters
     ----------

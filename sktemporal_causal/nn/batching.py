@@ -32,7 +32,7 @@ class Sequences(Dataset):
         dtype: torch.dtype = torch.float32,
     ) -> None:
         def tensor(array: np.ndarray) -> Tensor:
-            return torch.tensor(array, dtype=dtype if array.dtype.kind == "f" else None)
+            return torch.as_tensor(array, dtype=dtype if array.dtype.kind == "f" else None)
 
         self.lengths = torch.tensor(lengths)
         self.starts = self.lengths.cumsum(0) - self.lengths
@@ -41,7 +41,9 @@ class Sequences(Dataset):
             name: tensor(np.concatenate([rows, np.zeros((1, *rows.shape[1:]), rows.dtype)]))
             for name, rows in by_row.items()
         }
-        self.by_patient = {name: tensor(values) for name, values in (by_patient or {}).items()}
+        self.by_patient = {
+            name: tensor(values.copy()) for name, values in (by_patient or {}).items()
+        }
 
     def __len__(self) -> int:
         return len(self.lengths)

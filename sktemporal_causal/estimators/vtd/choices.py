@@ -16,6 +16,9 @@ from .terms import LAST_CHART, Term, Terms, habit_terms, reading_terms
 # Hidden confounding is accepted only if it beats the best account without it by this much log
 # evidence. Where the two fit alike, as with a single chart, none is claimed.
 HIDDEN_PRICE = 6.0
+# Evidence this near that price is worth weighing with more care.
+CLOSE_CALL = 12.0
+_WIDE = ("chart", "fresh", "missing")
 _MOST_CELLS = 5_000_000
 _LEAST_ROWS = 8_000
 
@@ -59,37 +62,54 @@ def choose(
     ).mean(dim=0)
     given = np.concatenate([x["treatment"][x["decided"]] for x in batches], dtype=float).T
 
-    def design(terms: list[Term], most: int) -> tuple[Terms, np.ndarray]:
-        spelt = Terms.over(terms, model.with_series(batches[0]))
-        parts: list[Tensor] = []
+    def design(terms: Terms, most: int) -> np.ndarray:
+        parts = []
         for batch in batches:
-            if sum(len(part) for part in parts) < most:
-                parts.append(spelt.design(model.with_series(batch), batch["decided"]))
-        return spelt, np.concatenate(parts, dtype=float)[:most]
+            n = int((batch["decided"].sum(dim=1).cumsum(dim=0) < most).sum()) + 1
+            some = {name: values[:n] for name, values in batch.items()}
+            parts.append(terms.design(model.with_series(some), some["decided"])[:most])
+            if not (most := most - len(parts[-1])):
+                break
+        return np.concatenate(parts, dtype=float)
+
+    def spelt(terms: list[Term]) -> Terms:
+        return Terms.over(terms, model.with_series({k: v[:1] for k, v in batches[0].items()}))
 
     leanings = []
     for j, a in enumerate(given):
-        habits, X = design(habit_terms(j), len(a))
-        leanings.append(
-            _fit(habits, X, a, state).dense_coef(X.shape[1] + state.shape[1])[X.shape[1] :]
-        )
+        habits = spelt(habit_terms(j))
+        coef = _fit(habits, design(habits, len(a)), a, state).dense_coef
+        leanings.append(coef(len(habits.blocks) + state.shape[1])[len(habits.blocks) :])
     model.directions = _directions(model, covariance, torch.tensor(np.array(leanings)).float().T)
 
     incomplete = tuple(np.flatnonzero(coder.measured_share < 1).tolist())
     readings = reading_terms(len(coder.log_odds) - 1, incomplete) if direct else []
     most = max(_MOST_CELLS // (6 * len(coder.measured_share) + 60), _LEAST_ROWS)
     choices = []
-    for j, leaning in enumerate(leanings):
-        terms, X = design(habit_terms(j) + readings, most)
-        a, index = given[j, :most], state[:most] @ leaning[:, None]
-        without = _fit(terms, X, a, index[:, :0])
-        fit, evidence = without, -math.inf
-        if hidden is not False and index.any():
-            rival = _fit(terms, X, a, index)
-            evidence = rival.evidence - without.evidence
-            fit = rival if hidden is True or evidence > HIDDEN_PRICE else without
+    for j, (a, leaning) in enumerate(zip(given, leanings, strict=True)):
+        terms, index = spelt(habit_terms(j) + readings), state @ leaning[:, None]
+        index = index[:, :0] if hidden is False or not index.any() else index
+        without, rival, evidence = _weigh(terms, design(terms, most), a[:most], index[:most])
+        if len(a) > 1.5 * most and 0 < evidence < HIDDEN_PRICE + CLOSE_CALL:
+            # All rows can be afforded once the chart's unused columns are left out.
+            narrow = np.repeat([term.source not in _WIDE for term in terms.terms], terms.widths)
+            narrow[without.active] = narrow[rival.active[rival.active < len(narrow)]] = True
+            terms = terms.select(np.flatnonzero(narrow))
+            without, rival, evidence = _weigh(terms, design(terms, len(a)), a, index)
+        fit = rival if hidden is True or evidence > HIDDEN_PRICE else without
         choices.append(_as_choice(fit, terms, leaning, covariance.numpy(), evidence))
     return choices
+
+
+def _weigh(
+    terms: Terms, X: np.ndarray, a: np.ndarray, index: np.ndarray
+) -> tuple[LinearFit, LinearFit, float]:
+    """Fit decisions without and with the state's `index` (rows, 0 or 1), and compare evidence."""
+    without = _fit(terms, X, a, index[:, :0])
+    if not index.size:
+        return without, without, -math.inf
+    rival = _fit(terms, X, a, index)
+    return without, rival, rival.evidence - without.evidence
 
 
 def _fit(terms: Terms, X: np.ndarray, a: np.ndarray, state: np.ndarray) -> LinearFit:

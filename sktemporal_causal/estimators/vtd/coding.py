@@ -13,7 +13,7 @@ from ...nuisance.features import Standardizer
 from .factors import pairwise_moments
 
 _LINEAR_RANGE = 3.0
-_SAMPLE_ROWS = 100_000
+_SAMPLE_CELLS, _LEAST_ROWS = 1_000_000, 10_000
 _GAP_QUANTILES = (np.arange(32) + 0.5) / 32
 _TELLING_CORRELATION = 0.15
 _SAME_PANEL_CORRELATION = 0.6
@@ -41,7 +41,8 @@ class Coder:
     def __init__(self, cohort: Cohort, time_aware: bool) -> None:
         self.schema = schema = cohort.schema
         self.irregular = time_aware and schema.irregular
-        sample = cohort.take(np.flatnonzero(cohort.panel.first_rows < _SAMPLE_ROWS)).panel
+        rows = max(_SAMPLE_CELLS // (cohort.panel.shape[2] + 1), _LEAST_ROWS)
+        sample = cohort.take(np.flatnonzero(cohort.panel.first_rows < rows)).panel
         self._chart, self._static = Standardizer.fit(sample.values), Standardizer.fit(sample.static)
         self._static_missing = np.isnan(sample.static).any(axis=0)
         values = self._chart.transform(sample.values)
@@ -83,11 +84,13 @@ class Coder:
         """Return an encoded panel as tensors. Unless `last_decided`, no last treatment is seen."""
         assert panel.treatments is not None
         values = np.empty(panel.values.shape, np.float32 if dtype == torch.float32 else float)
-        for part in ragged.row_chunks(values):
-            values[part] = self._tame(panel.values[part])
-        measured, share = ~np.isnan(values[:, self.changing]), self._telling_share
+        ends = np.append(panel.first_rows, len(values))
+        for part in ragged.chunks(panel.lengths * values.shape[1]):
+            rows = slice(ends[part.start], ends[part.stop])
+            tamed = ragged.carry_forward(self._tame(panel.values[rows]), panel.lengths[part])
+            values[rows] = np.nan_to_num(tamed)
+        measured, share = ~np.isnan(panel.values)[:, self.changing], self._telling_share
         flags = (measured[:, self.telling] - share) / np.sqrt(share * (1 - share))
-        values = np.nan_to_num(ragged.carry_forward(values, panel.lengths), copy=False)
         static = self._static.transform(panel.static)
         static = np.hstack([np.nan_to_num(static), np.isnan(static[:, self._static_missing])])
         decided = self._decided(panel)
@@ -136,6 +139,8 @@ def _telling_columns(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """
     share = (~np.isnan(values)).mean(axis=0)
     candidates = np.flatnonzero((share > 0.05) & (share < 0.95))
+    if not len(candidates):
+        return candidates
     flags = ~np.isnan(values[:, candidates]) - share[candidates]
     flags /= flags.std(axis=0)
     links, counts = pairwise_moments(flags, np.hstack([values, ragged.previous(values, lengths)]))

@@ -7,7 +7,7 @@ import torch
 from scipy.linalg import block_diag
 
 from ...nn.batching import Batch, Sequences
-from .choices import HIDDEN_PRICE, Choice, choose
+from .choices import CLOSE_CALL, HIDDEN_PRICE, Choice, choose
 from .coding import Coder
 from .filtering import Beliefs, run_filter
 from .lasting import lasting_directions, with_lasting_parts
@@ -23,8 +23,6 @@ _MOST_FREE_PATHS = 200
 # How much log-likelihood a climb may leave, and the most steps that it may take.
 _ROUGH, _FINE = (20.0, 8), (0.5, 20)
 _WORTH_A_CLIMB = 200.0
-# Evidence this near its price is weighed again with converged weights.
-_CLOSE_CALL = 12.0
 
 
 @dataclass(frozen=True)
@@ -65,11 +63,13 @@ def fit_core(
         builder.climb(sample, _ROUGH)
         beliefs = builder.beliefs()
     choices = choose(builder.model, sample, beliefs, hidden, direct)
-    if any(abs(choice.evidence - HIDDEN_PRICE) < _CLOSE_CALL for choice in choices):
+    close = hidden == "auto" and any(abs(c.evidence - HIDDEN_PRICE) < CLOSE_CALL for c in choices)
+    if close:
         builder.climb(sample, _FINE)
         choices = choose(builder.model, sample, builder.beliefs(), hidden, direct)
     builder.add_choices(choices)
-    builder.climb(sample, _FINE)
+    if builder.model.hidden_confounding or not close:
+        builder.climb(sample, _FINE)
     if enough < len(data):
         builder.climb(batches_of(data), _FINE)
     return Core(builder.model, builder.freedom, np.array([choice.evidence for choice in choices]))

@@ -253,6 +253,22 @@ class VTD(BaseTemporalEstimator):
         asked = self._question(X, {"T1": T1, "T0": T0}, **question)
         return asked.warn_about_unanswered(self._bias(asked, self.support_))
 
+    def _unrestricted(self) -> "VTD":
+        """Return this model, or a refit without the settings that could blind it to a confounder.
+
+        A search must not take a model's word for a bias that it was kept from seeing.
+        """
+        default = VTD()
+        settings: dict[str, Any] = {"direct_paths": True} if not self.direct_paths else {}
+        if not self.hidden_confounding:
+            settings["hidden_confounding"] = "auto"
+        if self.n_latent_ == self.n_latent < default.n_latent:
+            settings["n_latent"] = default.n_latent
+        if not settings:
+            return self
+        twin = copy.copy(self).set_params(**settings, max_epochs=0)
+        return twin._refitted(self.cohort_, np.random.default_rng(self.seed_))
+
     @torch.no_grad()
     def _bias(self, question: Question, support: Support | None = None) -> np.ndarray:
         def bias(history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:

@@ -109,14 +109,17 @@ class OutcomeData:
     def design(
         self, name: str, terms: Terms, most: float = math.inf
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the design (m, p) of a head, stopping after about `most` rows, and those rows."""
-        designs, rows = [], []
+        """Return the design (m, p) of a head, for at most `most` rows, and those rows."""
+        # Filling one array, where keeping parts would pin freed memory between them.
+        size, filled = int(min(np.count_nonzero(~np.isnan(self.targets[name])), most)), 0
+        X, rows = np.empty((size, len(terms.blocks))), np.empty(size, dtype=int)
         for series, chosen, where in self._series(name):
-            designs.append(terms.design(series, chosen))
-            rows.append(where)
-            if sum(map(len, rows)) >= most:
+            part = slice(filled, filled + len(where))
+            X[part] = terms.design(series, chosen)[: size - filled].numpy()
+            rows[part] = where[: size - filled]
+            if (filled := part.stop) >= size:
                 break
-        return np.concatenate(designs, dtype=float), np.concatenate(rows)
+        return X, rows
 
     def fit(self, name: str, direct: bool) -> Head:
         """Choose the terms of a head and fit it."""

@@ -1,6 +1,7 @@
 """The direct paths that VTD may use: summaries of a trajectory that never look ahead."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -128,8 +129,8 @@ class Terms:
 
     def design(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Return the columns at all steps, (n, T, p), or at the flagged `rows`, (m, p)."""
-        parts = [batch["chart"][..., :0], *(term.evaluate(batch) for term in self.terms)]
-        return torch.cat(parts if rows is None else [part[rows] for part in parts], dim=-1)
+        parts = chain([batch["chart"][..., :0]], (term.evaluate(batch) for term in self.terms))
+        return torch.cat([part if rows is None else part[rows] for part in parts], dim=-1)
 
     def combine(self, batch: Batch, coef: Tensor) -> Tensor:
         """Return ``design(batch) @ coef`` for `coef` (p, outputs), without building the design."""
