@@ -2,9 +2,8 @@
 
     python -m benchmarks.paper_cohorts --mimic FOLDER --nacc FILE --physionet FOLDER
 
-Each split is one cross-validation by `compare`. The question is always against never treating
-until the end of follow-up. The PhysioNet table adds the iterated g-formula, SequentialDR and
-econml's DynamicDML.
+Each split is one cross-validation by `compare`. The question is always against never treating.
+The PhysioNet table adds the iterated g-formula, SequentialDR and econml's DynamicDML.
 """
 
 import argparse
@@ -62,6 +61,7 @@ def main():
     parser.add_argument("--physionet", type=Path)
     parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--folds", type=int, default=2)
+    parser.add_argument("--horizon", type=int, help="steps to the outcome; by default all")
     options = parser.parse_args()
     if not (options.mimic or options.nacc or options.physionet):
         parser.error("give at least one of --mimic, --nacc and --physionet")
@@ -69,8 +69,9 @@ def main():
     print_header("task", "patients", "method", *FIGURES.values())
     for title, data, others, digits in tasks(options):
         methods, cohort = METHODS | others, (data.X, data.A, data.y)
+        settings = {"cv": options.folds, "horizon": options.horizon, "progress": False}
         splits = [
-            compare(methods, *cohort, cv=options.folds, progress=False, random_state=seed)
+            compare(methods, *cohort, random_state=seed, **settings)
             for seed in range(options.splits)
         ]
         for name in methods:
