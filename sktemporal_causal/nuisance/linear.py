@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg
 from scipy.special import expit, log_expit, logit
 
+from ..data import ragged
 from .evidence import Posterior, Prior
 
 # Iterated regressions meet targets without noise; this floor keeps their algebra well posed.
@@ -63,7 +64,8 @@ class LinearFit:
         self, columns: np.ndarray, y: np.ndarray, weight: np.ndarray, steps: int = 1
     ) -> "LinearFit":
         """Take Newton steps on new values (m, q) of the active columns, under the same prior."""
-        X = np.column_stack([columns - self.centre, np.ones(len(y))])
+        X = np.column_stack([columns, np.ones(len(y))])
+        X[:, :-1] -= self.centre
         coef, precision = np.append(self.coef, self.level), np.append(1 / self.variance, 1e-9)
 
         def loss(coef: np.ndarray) -> float:
@@ -74,8 +76,8 @@ class LinearFit:
             mean = expit(X @ coef) if self.logistic else X @ coef
             curvature = weight * (mean * (1 - mean) if self.logistic else 1 / self.noise)
             slope = X.T @ (weight * (y - mean)) / self.noise - precision * coef
-            scaled = X * np.sqrt(curvature)[:, None]
-            step = np.linalg.solve(scaled.T @ scaled + np.diag(precision), slope)
+            scaled = (X[part] * np.sqrt(curvature[part, None]) for part in ragged.row_chunks(X))
+            step = np.linalg.solve(sum((s.T @ s for s in scaled), np.diag(precision)), slope)
             before = loss(coef)
             while loss(coef + step) > before + 1e-6:
                 step /= 2
