@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import expit
 from sklearn.utils import Bunch, Tags, TransformerTags, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
@@ -22,6 +23,7 @@ from ...nn.batching import Sequences
 from ...nn.net import TRAINING_RANGES, VALIDATION_SHARE, check_device, train
 from ...nuisance.support import Support
 from ...questions import Question, contrast
+from .choices import HIDDEN_PRICE
 from .coding import Coder
 from .core import fit_core
 from .inspection import beliefs_of, inspect_rows
@@ -35,6 +37,7 @@ from .uncertainty import NUDGE, nudged_simulators
 _LEAST_GAIN_A_STEP = 0.01
 _LEAST_GAIN = 10.0
 _REMAINDER_REFITS = 8
+_LEAST_DOUBTFUL_EVIDENCE = -1.5
 
 
 class VTD(BaseTemporalEstimator):
@@ -238,6 +241,10 @@ class VTD(BaseTemporalEstimator):
             return np.column_stack([contrast(s.outcomes(history, plans)) for s in self.nudged_])
 
         loadings = as_loadings(question.answer(answers)) / NUDGE
+        if doubt := self._doubt:
+            gap = question.answer(self._variant(hidden_confounding=True)._answer)
+            gap -= question.answer(self._answer)
+            loadings = np.column_stack([loadings, doubt**0.5 * gap])
         if self.remainder_ is None:
             return loadings, self.n_bootstrap - 1
         refits = self.remainder_.resampled(_REMAINDER_REFITS, self.seed_)
@@ -264,10 +271,20 @@ class VTD(BaseTemporalEstimator):
             settings["hidden_confounding"] = "auto"
         if self.n_latent_ == self.n_latent < default.n_latent:
             settings["n_latent"] = default.n_latent
-        if not settings:
-            return self
+        return self._variant(**settings) if settings else self
+
+    def _variant(self, **settings: Any) -> "VTD":
+        """Return the linear model that other settings give on the same patients."""
         twin = copy.copy(self).set_params(**settings, max_epochs=0)
         return twin._refitted(self.cohort_, np.random.default_rng(self.seed_))
+
+    @property
+    def _doubt(self) -> float:
+        """The probability of hidden confounding that was too unclear to be corrected for."""
+        unclear = self.hidden_evidence_[self.hidden_evidence_ <= HIDDEN_PRICE]
+        evidence = unclear.max(initial=-np.inf)
+        in_doubt = self.hidden_confounding == "auto" and evidence > _LEAST_DOUBTFUL_EVIDENCE
+        return float(expit(evidence)) if in_doubt else 0.0
 
     @torch.no_grad()
     def _bias(self, question: Question, support: Support | None = None) -> np.ndarray:
@@ -339,6 +356,8 @@ class VTD(BaseTemporalEstimator):
 
     def _notes(self, question: Question) -> dict[str, str]:
         found = "none found, so nothing is corrected"
+        if self._doubt:
+            found = "possible, but too unclear to correct for; the interval allows for it"
         if self.hidden_confounding_:
             bias = np.nanmean(self._bias(question))
             found = f"corrected; adjusting for the chart alone would add {bias:.3g}"

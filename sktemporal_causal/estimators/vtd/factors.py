@@ -25,7 +25,7 @@ def pairwise_moments(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, n
 def factor_analysis(
     residuals: np.ndarray, most: int, proxies: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return loadings (d, k) and error variances (d,), with k from 0 to `most` chosen by BIC.
+    """Return loadings (d, k) and error variances (d,), with the best k from 0 to `most`.
 
     `residuals` (rows, d) are the charts less what the chart before predicts. A hidden state
     leaves them correlated, as it can neither be read exactly nor stands still. Only the columns
@@ -41,7 +41,8 @@ def factor_analysis(
     best, uniqueness, best_cost = np.zeros((d, 0)), np.ones(d), size * d / 2
     for k in range(1, min(most, proxies.sum() - 1) + 1):
         loadings, trial, misfit = _fit_factors(correlation, k, uniqueness)
-        cost = size * misfit / 2 + np.log(size) / 2 * (proxies.sum() * k - k * (k - 1) / 2)
+        # Half the price of BIC, as a missed coordinate does far more harm than a spare one.
+        cost = size * misfit / 2 + np.log(size) / 4 * (proxies.sum() * k - k * (k - 1) / 2)
         if cost >= best_cost:
             break
         best, uniqueness, best_cost = loadings, trial, cost

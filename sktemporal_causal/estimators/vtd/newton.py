@@ -17,7 +17,7 @@ from ...nn.small_matrices import draw_from_precision
 from .filtering import Weights, chart_noise, run_filter
 
 _REFRESH_AT = (0, 3, 10)
-_LEAST_PROBES = 3000
+_PROBED_ROWS, _PROBES = 30_000, (600, 3000)
 _LONGEST_STEP = 1.0
 _DAMPING = 0.02
 
@@ -56,6 +56,11 @@ class Freedom:
         """The prior precision of the free entries, shape (P,)."""
         return 1 / self.flatten(self.variances)[0]
 
+    def shrunk_entries(self, name: str) -> np.ndarray:
+        """Return the positions, among the P free entries, of one weight's shrunk block."""
+        marks = {key: value < 0 for key, value in self.variances.items()}
+        return np.flatnonzero(self.flatten(marks | {name: self.shrunk[name]})[0])
+
     def learn_variances(self, weights: Weights, information: np.ndarray, slope: np.ndarray) -> None:
         """Give each shrunk block the prior variance with the best evidence, the rest held."""
         if not self.shrunk:
@@ -64,10 +69,7 @@ class Freedom:
         covariance = linalg.inv(information + np.diag(precision))
         best = position + covariance @ (slope - precision * position)
         for name, flags in self.shrunk.items():
-            marks = {
-                key: flags if key == name else value < 0 for key, value in self.variances.items()
-            }
-            if not len(block := np.flatnonzero(self.flatten(marks)[0])):
+            if not len(block := self.shrunk_entries(name)):
                 continue
             posterior = linalg.inv(covariance[np.ix_(block, block)])
             spectrum, axes = linalg.eigh(posterior - np.diag(precision[block]))
@@ -117,7 +119,9 @@ class Likelihood:
 
     def information(self, weights: Weights, probes_a_weight: int = 3) -> np.ndarray:
         """Estimate the Fisher information (P, P) from the gradients of probes."""
-        share = max(_LEAST_PROBES, probes_a_weight * len(self.freedom.precision)) / self.n
+        steps = max(batch["chart"].shape[1] for batch in self.batches)
+        least = np.clip(_PROBED_ROWS // steps, *_PROBES)
+        share = max(least, probes_a_weight * len(self.freedom.precision)) / self.n
         generator, parts = torch.Generator().manual_seed(0), []
         for batch in self.batches:
             size = len(batch["chart"])

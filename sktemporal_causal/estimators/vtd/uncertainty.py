@@ -31,7 +31,11 @@ def nudged_simulators(
     data = model.coder.sequences(cohort.panel, torch.float32)
     multipliers = NUDGE * rng.choice([-1.0, 1.0], (len(cohort), count))
     likelihood, precision = likelihood_of(model, batches_of(data), freedom), freedom.precision
-    information = likelihood.information(model.weights, _PROBES_A_WEIGHT) + np.diag(precision)
+    information = likelihood.information(model.weights, _PROBES_A_WEIGHT)
+    # That patients were not seen to respond differently does not make it certain that they do not.
+    response = freedom.shrunk_entries("response")
+    precision[response] = np.minimum(precision[response], information.diagonal()[response] / 2 + 1)
+    information += np.diag(precision)
     pushes = NUDGE * np.sqrt(precision)[:, None] * rng.normal(size=(len(precision), count))
     for batch in likelihood.batches:
         slopes = likelihood.patient_slopes(model.weights, batch)
