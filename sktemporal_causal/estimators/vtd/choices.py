@@ -1,7 +1,7 @@
 """Decide what treatment decisions follow: the charts alone, or the hidden state as well."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from .terms import LAST_CHART, Term, Terms, habit_terms, reading_terms
 
 # Hidden confounding is accepted only if it beats the best account without it by this much log
 # evidence. Where the two fit alike, as with a single chart, none is claimed.
-HIDDEN_PRICE = 6.0
+HIDDEN_PRICE = 5.0
 # Evidence this near that price is worth weighing with more care.
 CLOSE_CALL = 12.0
 _WIDE = ("chart", "fresh", "missing")
@@ -109,6 +109,16 @@ def _weigh(
     if not index.size:
         return without, without, -math.inf
     rival = _fit(terms, X, a, index)
+    if rival.evidence > without.evidence:
+        # The search is greedy, and the rival may only have come upon better terms. Offer those,
+        # with a free weight on each recent chart.
+        lags = [term.source == "scores" and term.kernel == "lag" for term in terms.terms]
+        offered = np.repeat(lags, terms.widths) | terms.kept
+        offered[rival.active[rival.active < len(offered)]] = True
+        columns = np.flatnonzero(offered)
+        again = _fit(terms.select(columns), X[:, columns], a, index[:, :0])
+        if again.evidence > without.evidence:
+            without = replace(again, active=columns[again.active])
     return without, rival, rival.evidence - without.evidence
 
 

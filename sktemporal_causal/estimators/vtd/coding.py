@@ -85,7 +85,7 @@ class Coder:
         assert panel.treatments is not None
         values = np.empty(panel.values.shape, np.float32 if dtype == torch.float32 else float)
         ends = np.append(panel.first_rows, len(values))
-        for part in ragged.chunks(panel.lengths * values.shape[1]):
+        for part in ragged.chunks(panel.lengths * panel.shape[2]):
             rows = slice(ends[part.start], ends[part.stop])
             tamed = ragged.carry_forward(self._tame(panel.values[rows]), panel.lengths[part])
             values[rows] = np.nan_to_num(tamed)

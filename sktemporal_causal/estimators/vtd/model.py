@@ -28,9 +28,9 @@ class Corrections(nn.Module):
         self.encoder = None
         if n_layers:
             self.encoder = CausalTransformer(2 * d + n_given + 1, width, n_heads, n_layers)
-        self.evidence = _silent_layer(width, k)
+        self.evidence = _Damped(width, k)
         self.transition, self.chart = (
-            nn.Sequential(nn.Linear(size + n_given, width), nn.Tanh(), _silent_layer(width, size))
+            nn.Sequential(nn.Linear(size + n_given, width), nn.Tanh(), _Damped(width, size))
             for size in (k, d)
         )
 
@@ -59,17 +59,14 @@ class Corrections(nn.Module):
 
 
 class _Damped(nn.Linear):
-    """A layer whose output is scaled down, so that the first steps of Adam do no harm."""
+    """A layer that starts at zero, scaled down so that the first steps of Adam do no harm."""
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return 0.1 * super().forward(inputs)
-
-
-def _silent_layer(n_inputs: int, n_outputs: int) -> nn.Linear:
-    layer = _Damped(n_inputs, n_outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
 
 
 class StateModel(nn.Module):

@@ -109,7 +109,7 @@ class Likelihood:
     def patient_slopes(self, weights: Weights, batch: Batch) -> np.ndarray:
         """Return each patient's gradient, shape (patients of the batch, P)."""
         n, size = len(batch["chart"]), weights["chart_paths"].numel() + batch["chart"][0].numel()
-        parts = torch.arange(n).split(max(8_000_000 // size, 16))
+        parts = torch.arange(n).split(max(8_000_000 // (size + 1), 16))
         return np.concatenate(
             [
                 self._differentiate(weights, {k: v[part] for k, v in batch.items()}, len(part))[1]

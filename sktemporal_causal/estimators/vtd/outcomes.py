@@ -111,7 +111,7 @@ class OutcomeData:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the design (m, p) of a head, for at most `most` rows, and those rows."""
         # Filling one array, where keeping parts would pin freed memory between them.
-        size, filled = int(min(np.count_nonzero(~np.isnan(self.targets[name])), most)), 0
+        size, filled = int(min(most, float(np.sum(~np.isnan(self.targets[name]))))), 0
         X, rows = np.empty((size, len(terms.blocks))), np.empty(size, dtype=int)
         for series, chosen, where in self._series(name):
             part = slice(filled, filled + len(where))
@@ -141,6 +141,8 @@ class OutcomeData:
         head = Head(terms.select(fit.active), replace(fit, active=np.arange(len(fit.active))))
         if len(rows) < np.count_nonzero(~np.isnan(target)):
             head = self.refit(name, head, np.ones(len(self.cohort)), steps=10)
+        elif not self.model.hidden_confounding:
+            head = _with_doses_shrunk(head, X[:, fit.active])
         coef, covariance = fit.dense_coef(X.shape[1]), self.covariance.mean(dim=0).numpy()
         slope = coef[terms.columns_of(Term("state"))]
         flattening = 1 - fit.logistic * math.pi / 8 * slope @ covariance @ slope
@@ -164,3 +166,21 @@ class OutcomeData:
         residuals = self.targets[name].copy()
         residuals[rows] -= head.fit.predict(X)
         return residuals
+
+
+def _with_doses_shrunk(head: Head, X: np.ndarray) -> Head:
+    """Shrink the effect that past doses have apart from state and chart, by James and Stein's rule.
+
+    It is the least precise part of a plan's effect, and often absent. It moves by at most one
+    standard error, and its prior stays wide, so that intervals keep their width.
+    """
+    fit, terms = head.fit, head.terms
+    is_dose = [term.kept and term.kernel == "sum" for term in terms.terms]
+    if not len(doses := np.flatnonzero(np.repeat(is_dose, terms.widths))):
+        return head
+    mean, centred = fit.predict(X), X - fit.centre
+    curvature = mean * (1 - mean) if fit.logistic else 1 / fit.noise
+    covariance = np.linalg.inv(centred.T * curvature @ centred + np.diag(1 / fit.variance))
+    pull = np.linalg.solve(covariance[np.ix_(doses, doses)], fit.coef[doses])
+    move = covariance[:, doses] @ pull / max(fit.coef[doses] @ pull, 1)
+    return replace(head, fit=replace(fit, coef=fit.coef - move))

@@ -21,10 +21,10 @@ class Term:
     ----------
     source : str
         The series, of shape (n, T, width) in a batch.
-    kernel : {"lag", "mean", "change", "first", "sum"}
-        The value `span` steps ago (0 before the first step); the mean of the last `span` values,
-        or of all if `span` is 0; the change over `span` steps; the first value; or the sum of the
-        earlier values, each faded by the factor `span` for every step of age.
+    kernel : {"lag", "total", "mean", "change", "first", "sum"}
+        The value `span` steps ago (0 before the first step); the total or the mean of the last
+        `span` values, or of all if `span` is 0; the change over `span` steps; the first value; or
+        the sum of the earlier values, each faded by the factor `span` for every step of age.
     span : float
     by : (str, int) or None
         A column of another series that multiplies the summary, or, if `inside`, the source.
@@ -61,9 +61,10 @@ class Term:
                 return values - values[:, (step - span).clamp(min=0)]
             case "first":
                 return values[:, :1].expand(-1, steps, -1)
-            case "mean":
+            case "total" | "mean":
                 total, span = values.cumsum(dim=1), span or steps
-                return (total - lagged(total, span)) / (step[:, None] + 1).clamp(max=span)
+                count = (step[:, None] + 1).clamp(max=span if self.kernel == "mean" else 1)
+                return (total - lagged(total, span)) / count
         total, reach = lagged(values, 1), 1
         while reach < steps:
             total, reach = total + self.span**reach * lagged(total, reach), 2 * reach
@@ -179,6 +180,7 @@ def reading_terms(depth: int, sometimes_missing: tuple[int, ...]) -> list[Term]:
         terms += [Term("chart", "mean", 3), Term("chart", "mean"), Term("chart", "first")]
         terms += [Term("scores", span=lag) for lag in range(1, min(depth, 5) + 1)]
         terms += [Term("scores", "mean", span) for span in (0, 2, 3, 4, 5)]
+        terms += [Term("scores", "total", span) for span in (2, 3, 4)]
         terms += [Term("scores", "change", span) for span in (1, 2, 3)]
         terms += [Term("scores", by=("early", step)) for step in (0, 1)]
     return terms
@@ -194,8 +196,9 @@ def outcome_terms(k: int, n_latent: int, depth: int, direct: bool, whole_path: b
     terms += [Term("state", by=("state", j), columns=tuple(range(j + 1))) for j in range(n_latent)]
     terms += [Term("chart")] if direct else []
     if depth:
-        terms += [Term("treatment", "sum", 1, kept=True)]
-        terms += [Term("treatment", "sum", fade) for fade in (0.85, 0.6)]
+        # Recent doses always count. Forcing in those of a long past would add mostly noise.
+        recent = 1 if depth <= TREATMENT_LAGS else 0.85
+        terms += [Term("treatment", "sum", fade, kept=fade == recent) for fade in (1, 0.85, 0.6)]
         terms += [Term("treatment", span=lag) for lag in range(1, min(depth, TREATMENT_LAGS) + 1)]
         terms += [Term("treatment", span=1, by=("treatment", j)) for j in range(k)]
         summed = sources if whole_path else sources[1:]

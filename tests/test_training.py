@@ -1,0 +1,81 @@
+"""The one skorch network, its batches and its attention."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from sktemporal_causal.nn.attention import BLOCK, CausalTransformer
+from sktemporal_causal.nn.batching import Sequences
+from sktemporal_causal.nn.net import DivergenceError, train
+
+# The last 15 patients are held out. Training passes their optimum, 1, on its way to 3.
+DATA = Sequences(np.ones(100, dtype=int), {"y": np.repeat([3.0, 1.0], [85, 15])})
+
+
+class Level(nn.Module):
+    def __init__(self, after_three_steps=lambda loss: loss):
+        super().__init__()
+        self.level, self.hook, self.calls = nn.Parameter(torch.zeros(())), after_three_steps, 0
+
+    def forward(self, batch):
+        self.calls += self.training
+        loss = (batch["y"][:, 0] - self.level) ** 2
+        return self.hook(loss) if self.calls > 3 else loss
+
+
+def settings(**changes):
+    usual = dict(max_epochs=50, patience=4, batch_size=100, lr=0.2, device="cpu", verbose=False)
+    return SimpleNamespace(**usual | changes)
+
+
+def test_early_stopping_restores_the_best_weights():
+    net = train(Level, DATA, settings(), seed=0)
+    losses = net.history[:, "valid_loss"]
+    assert len(losses) == net.best_epoch_ + 4 < 50
+    assert (net.module_.level.item() - 1) ** 2 == pytest.approx(min(losses), abs=1e-6)
+    assert losses[-1] > 10 * min(losses)
+
+
+def test_divergence_is_an_error():
+    with pytest.raises(DivergenceError, match="epoch 4.*Lower lr"):
+        train(lambda: Level(lambda loss: loss * np.nan), DATA, settings(), seed=0)
+
+
+def test_ctrl_c_is_not_swallowed():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(lambda: Level(interrupt), DATA, settings(), seed=0)
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_progress_shows_only_when_asked_for(verbose, capsys):
+    train(Level, DATA, settings(verbose=verbose), seed=0)
+    assert ("epoch" in "".join(capsys.readouterr())) == verbose
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 16))
+def test_batches_hold_everyone_once_with_bounded_padding(lengths, size):
+    data = Sequences(np.array(lengths), {"row": np.arange(sum(lengths))})
+    batches = [data.batch(part) for part in data.split(size, torch.Generator().manual_seed(0))]
+    rows = torch.cat([batch["row"][batch["present"]] for batch in batches])
+    assert rows.sort().values.tolist() == list(range(sum(lengths)))
+    assert sum(batch["present"].numel() for batch in batches) <= 4 * sum(lengths)
+
+
+@torch.no_grad()
+def test_attention_is_causal_bounded_and_aware_of_time():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        encoder, inputs = CausalTransformer(3, 8, 2, 1), torch.randn(1, 4 * BLOCK, 3)
+    times, other, step = torch.arange(4.0 * BLOCK)[None], inputs.clone(), BLOCK + 5
+    other[:, step] += 1
+    moved = (encoder(inputs, times) != encoder(other, times)).any(dim=2)[0].nonzero()
+    assert moved.min() == step < moved.max() < step + 2 * BLOCK
+    assert not torch.allclose(encoder(inputs, times), encoder(inputs, 10 * times))
