@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.special import expit
 from torch import Tensor
 
 from ...nn.batching import Batch
@@ -109,6 +110,8 @@ def _weigh(
     if not index.size:
         return without, without, -math.inf
     rival = _fit(terms, X, a, index)
+    if X.shape[1] not in rival.active:
+        return without, without, -math.inf
     if rival.evidence > without.evidence:
         # The search is greedy, and the rival may only have come upon better terms. Offer those,
         # with a free weight on each recent chart.
@@ -119,7 +122,17 @@ def _weigh(
         again = _fit(terms.select(columns), X[:, columns], a, index[:, :0])
         if again.evidence > without.evidence:
             without = replace(again, active=columns[again.active])
-    return without, rival, rival.evidence - without.evidence
+    needed = _evidence_for_last(rival, np.hstack([X[:, rival.active[:-1]], index]))
+    return without, rival, min(rival.evidence - without.evidence, needed)
+
+
+def _evidence_for_last(fit: LinearFit, columns: np.ndarray) -> float:
+    """Return the log Bayes factor for a logistic fit's last column, with its others as they are."""
+    chance = expit(columns @ fit.coef + fit.intercept)
+    weight = chance * (1 - chance)
+    centred = columns - np.average(columns, axis=0, weights=weight)
+    variance = np.linalg.inv(centred.T * weight @ centred + np.diag(1 / fit.variance))[-1, -1]
+    return float(fit.coef[-1] ** 2 / variance + np.log(variance / fit.variance[-1])) / 2
 
 
 def _fit(terms: Terms, X: np.ndarray, a: np.ndarray, state: np.ndarray) -> LinearFit:

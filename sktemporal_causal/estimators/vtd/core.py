@@ -36,7 +36,7 @@ class Core:
 
 def batches_of(data: Sequences) -> list[Batch]:
     """Cut the data into batches that are large enough to be quick and small enough to fit."""
-    size = max(int(_BATCH_ROWS / data.lengths.double().mean()), 256)
+    size = max(int(_BATCH_ROWS / data.lengths.double().mean()), 512)
     return [data.batch(patients) | {"patient": patients} for patients in data.split(size)]
 
 
