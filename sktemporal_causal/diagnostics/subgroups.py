@@ -79,7 +79,7 @@ def _groups(values: pd.Series, n_bins: int) -> list[tuple[str, np.ndarray]]:
         edges = np.nanquantile(numbers, np.arange(1, n_bins) / n_bins, method="lower")
         bins = np.where(np.isnan(numbers), np.nan, np.searchsorted(edges, numbers))
         masks = [bins == number for number in np.unique(bins[~np.isnan(bins)])]
-        groups = [(_span(numbers[mask]), mask) for mask in masks]
+        groups = list(zip(_spans([numbers[mask] for mask in masks]), masks, strict=True))
     else:
         codes, levels = pd.factorize(values, sort=True)
         names = [f"{level:.10g}" if isinstance(level, float) else str(level) for level in levels]
@@ -88,12 +88,13 @@ def _groups(values: pd.Series, n_bins: int) -> list[tuple[str, np.ndarray]]:
     return groups + [("(missing)", missing)] * bool(missing.any())
 
 
-def _span(numbers: np.ndarray) -> str:
-    low, high = numbers.min(), numbers.max()
-    if low == high:
-        return f"{low:.10g}"
-    decimals = 2 - int(np.floor(np.log10(high - low)))
-    return " to ".join(f"{round(float(end), decimals):z.10g}" for end in (low, high))
+def _spans(groups: list[np.ndarray]) -> list[str]:
+    """Name rising groups by their ranges, rounded no further than keeps neighbours apart."""
+    ends = np.array([(numbers.min(), numbers.max()) for numbers in groups])
+    decimals = 2 - int(np.floor(np.log10(np.ptp(ends))))
+    while (ends[:-1, 1].round(decimals) == ends[1:, 0].round(decimals)).any():
+        decimals += 1
+    return [" to ".join(f"{end:z.10g}" for end in np.unique(pair)) for pair in ends.round(decimals)]
 
 
 def _against(inference: EffectInference, patients: np.ndarray, others: np.ndarray) -> float:

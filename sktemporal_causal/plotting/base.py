@@ -63,7 +63,8 @@ def add_legend_above(ax: Any, entries: Sequence[tuple[Any, str]]) -> None:
     """Add a legend of one row, in room made for it above the data."""
     bottom, top = ax.get_ylim()
     ax.set_ylim(top=top + 0.12 * (top - bottom))
-    add_legend(ax, entries, loc="upper center", ncols=len(entries), fontsize="small")
+    compact = {"fontsize": "small", "columnspacing": 0.8, "handlelength": 1.2, "handletextpad": 0.4}
+    add_legend(ax, entries, loc="upper center", ncols=len(entries), **compact)
 
 
 def name_rows(ax: Any, names: Sequence[Any]) -> np.ndarray:

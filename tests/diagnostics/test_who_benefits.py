@@ -56,6 +56,13 @@ def test_subgroups_have_the_users_names_and_units(ward):
     assert (table.patients.groupby("variable").sum() == len(X)).all()
 
 
+def test_the_ranges_of_close_groups_do_not_overlap(ward):
+    estimator, X, _ = ward
+    values = np.resize([23, 82.31, 82.34, 197], len(X))
+    groups = subgroup_effects(estimator, X, values, n_bins=2).loc["group"].index
+    assert groups.tolist() == ["23 to 82.31", "82.34 to 197"]
+
+
 def test_labels_go_by_position_and_one_group_is_the_average(ward):
     estimator, X, effect = ward
     labels = pd.Series(effect > 1, index=np.arange(len(X))[::-1], name="responder")
