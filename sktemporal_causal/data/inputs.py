@@ -11,6 +11,8 @@ from .arrays import as_floats, flatten, is_sequence_list
 from .limits import MAX_TREATMENTS
 from .panel import Panel
 
+_CHANCE_ZERO_ROWS = 10
+
 
 def as_panel(X: Any) -> Panel:
     """Return any accepted form of X as a Panel. An array keeps all its steps, blank or not."""
@@ -36,7 +38,9 @@ def refuse_zero_padding(panel: Panel) -> None:
     if not trailing.any() or (~nonzero & ~trailing).any():
         return
     sample = pd.DataFrame(panel.values[parts[0]][nonzero[parts[0]]])
-    if (sample.nunique() > 2).any():
+    # Counts and flags can all be 0 by chance, but not often, and only ever at a sequence's end.
+    by_chance = (sample == 0).any().all() and trailing.sum() < _CHANCE_ZERO_ROWS
+    if (sample.nunique() > 2).any() and not by_chance:
         raise ValueError(
             f"X is all zeros from {panel.describe_row(int(trailing.argmax()))} on, which looks "
             "like padding. Pad X and A with NaN, or pass a list with one array a patient. "

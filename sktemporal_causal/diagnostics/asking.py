@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.pipeline import Pipeline
 
 from ..base import BaseTemporalEstimator
 from ..data import Panel, ragged
@@ -15,9 +14,8 @@ from ..data.inputs import as_panel, may_be_padded, measured_rows
 from ..data.queries import resolve_start
 from ..data.target import unpack_target
 from ..inference import EffectInference
-from ..metrics.scorers import final_step
+from ..metrics.wrappers import final_step, for_final_step
 from ..nuisance.support import ThinSupportWarning
-from ..pipeline import CausalPipeline
 from ..questions import NotFollowedWarning, Question
 from .reference import Reference
 
@@ -66,7 +64,7 @@ class Asked:
             "horizon": self.model.horizon if horizon is None else horizon,
         }
         self.question: dict[str, Any] = {"T0": T0, "T1": T1, **self.window}
-        self.plans = {"T1": _for_last_step(estimator, T1), "T0": _for_last_step(estimator, T0)}
+        self.plans = {"T1": for_final_step(estimator, T1), "T0": for_final_step(estimator, T0)}
 
     def ask(self, method: str, **arguments: Any) -> Any:
         """Call a method of the model about these patients, by default in the question's window."""
@@ -114,13 +112,6 @@ class Asked:
         for name, levels in panel.categories.items():
             chart[name] = pd.Categorical.from_codes(chart[name].fillna(-1).astype(int), levels)
         return chart
-
-
-def _for_last_step(estimator: Any, plan: Any) -> Any:
-    estimator = getattr(estimator, "best_estimator_", estimator)
-    if not isinstance(estimator, Pipeline):
-        return plan
-    return _for_last_step(estimator[-1], CausalPipeline(estimator.steps)._in_original_units(plan))
 
 
 def column_of(chart: pd.DataFrame, name: str, argument: str) -> pd.Series:

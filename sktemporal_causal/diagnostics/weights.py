@@ -7,12 +7,11 @@ import pandas as pd
 
 from ..data import ragged
 from ..nuisance.features import HistoryFeatures
-from ..nuisance.support import RARE_PROBABILITY
+from ..nuisance.support import MOST_RARE_SHARE, RARE_PROBABILITY
 from .averages import effective_size
 from .reference import LEAST_EFFECTIVE_SIZE, Reference
 
 BALANCE_LIMIT = 0.1
-_MOST_RARE_SHARE = 0.05
 
 
 def overlap(X: Any, A: Any, y: Any = None, **question: Any) -> pd.DataFrame:
@@ -50,7 +49,7 @@ def overlap(X: Any, A: Any, y: Any = None, **question: Any) -> pd.DataFrame:
                 "weight_limit": reference.max_weight,
             }
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(["plan", "step"])
-    few, rare = table.effective_size < LEAST_EFFECTIVE_SIZE, table.rare_share > _MOST_RARE_SHARE
+    few, rare = table.effective_size < LEAST_EFFECTIVE_SIZE, table.rare_share > MOST_RARE_SHARE
     return table.assign(thin=few | rare)
 
 

@@ -19,6 +19,8 @@ from .state import with_state
 
 _MOST_CACHED_VALUES = 15_000_000
 _ROUNDING = 1e-6
+# With fewer patients the history can predict their treatments exactly, and slopes explode.
+_FEWEST_TO_POOL = 100
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,8 @@ class IteratedRegression:
         if base is None:
             before = fit(design, given, target[seen], pools=pools)
             residual[seen] = target[seen] - before.predict(design, given)
-            if isinstance(before, AdaptiveRegression) and step > 0 and not binary:
+            pooled = step > 0 and not binary and len(given) >= _FEWEST_TO_POOL
+            if isinstance(before, AdaptiveRegression) and pooled:
                 residuals = np.stack([residual, residual * stage.goes_on])
                 if later is not None:
                     residuals[1, stage.goes_on] -= later.residual

@@ -169,7 +169,8 @@ def fit_from_moments(
     gram, m = moments.gram, moments.size
     noise = spread
     for _ in range(6):
-        if len(cross):
+        # Each term lowers the noise, which lets in the next: few rows would end up interpolated.
+        if len(cross) and np.count_nonzero(prior.own) < m / 10:
             prior.improve(gram / noise, cross / noise, sweeps=2)
         found = prior.posterior(gram / noise, cross / noise)
         block = gram[np.ix_(found.active, found.active)]

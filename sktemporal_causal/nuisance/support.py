@@ -21,7 +21,7 @@ from .stages import decisions
 
 FEW_PATIENTS = 5
 RARE_PROBABILITY = 0.01
-_RARE_SHARE = 0.2
+MOST_RARE_SHARE = 0.05
 # If this many followers were to be expected, chance leaves none about once in 20,000 times.
 _MISSED_FOLLOWERS = 10
 _SCREENED_ROWS = 8_000
@@ -126,7 +126,7 @@ class Support:
             before = now
             if count.min() < FEW_PATIENTS:
                 thin = thin or f"only {count.min()} training patient(s) had {rarest}"
-            if (share := self._rare[max(step, 0), columns, now].max()) > _RARE_SHARE:
+            if (share := self._rare[max(step, 0), columns, now].max()) > MOST_RARE_SHARE:
                 thin = thin or (
                     f"{_at(step)}, {share:.0%} of patients had a chance under "
                     f"{RARE_PROBABILITY:.0%} of being treated that way"

@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn.model_selection import train_test_split
 
 from sktemporal_causal import Panel
+from sktemporal_causal.data.training import read_cohort
 
 LENGTHS = np.array([3, 1, 2, 4])
 ROWS = np.arange(10.0)
@@ -114,3 +115,13 @@ def test_bad_input_is_named(X, options, message):
 def test_sparse_input_is_refused():
     with pytest.raises(TypeError, match="sparse"):
         Panel(sparse.eye(3).tocsr())
+
+
+def test_sparse_counts_that_end_in_zeros_by_chance_are_not_taken_for_padding():
+    rng = np.random.default_rng(0)
+    X, A = rng.poisson(2, (200, 3, 6)).astype(float), rng.integers(2, size=(200, 3))
+    X[0, -1] = 0
+    assert read_cohort(X, A, X[:, 0, 0]).panel.lengths.min() == 3
+    X[:20, -1] = 0
+    with pytest.raises(ValueError, match="looks like padding"):
+        read_cohort(X, A, X[:, 0, 0])

@@ -6,6 +6,7 @@ from sklearn.model_selection import GridSearchCV
 
 from sktemporal_causal import VTD, GFormula, Panel, make_target
 from sktemporal_causal.datasets import make_hidden_state, make_observed_confounding
+from sktemporal_causal.diagnostics import placebo_test
 from sktemporal_causal.metrics import (
     if_pehe_scorer,
     log_likelihood_scorer,
@@ -70,6 +71,16 @@ def test_it_invents_no_hidden_confounding(decisions):
     if decisions != "trend":
         crude = np.polyfit(cohort.A.mean(axis=1), cohort.y, 1)[0]
         assert abs(crude - cohort.effect.mean()) > 0.5
+
+
+def test_a_perfect_reader_of_the_chart_is_not_taken_for_hidden_confounding():
+    cohort = make_hidden_state(2000, 3, 6, outcome="per_step", random_state=0)
+    data = cohort.X, cohort.A, cohort.y
+    # The placebo follows the chart exactly as the real, confounded decisions seem to.
+    assert placebo_test(fit(cohort, n_bootstrap=10), *data).passed.all()
+    assert not placebo_test(
+        fit(cohort, n_bootstrap=10, hidden_confounding=True), *data
+    ).passed.any()
 
 
 def test_hidden_bias_is_what_adjusting_for_the_chart_adds(proxies, model):
@@ -171,6 +182,8 @@ def awkward(kind):
             X, A, y = X[:12], A[:12], y[:12]
         case "wild gaps":
             X = Panel(X, times=np.cumsum(10 ** rng.uniform(-6, 6, A.shape), axis=1))
+        case "one long patient":
+            X, A = [np.tile(X[0], (9, 1)), *X[1:]], [np.tile(A[0], 9), *A[1:]]
         case "two treatments":
             A = np.stack([A, rng.integers(2, size=A.shape)], axis=2)
         case "more columns than patients":
@@ -188,6 +201,7 @@ def awkward(kind):
         "only static",
         "twelve patients",
         "wild gaps",
+        "one long patient",
         "two treatments",
         "more columns than patients",
     ],
@@ -195,7 +209,7 @@ def awkward(kind):
 def test_awkward_charts_give_sane_numbers(kind):
     X, A, y = awkward(kind)
     model = VTD(max_epochs=2, n_bootstrap=3, random_state=0).fit(X, A, y)
-    assert np.abs(model.effect(X)).max() < 5 * y.std()
+    assert np.abs(model.effect(X)).max() < 5 * y.std()  # fails for NaN too
     assert np.isfinite(model.effect_interval(X)).all()
     assert np.isfinite(model.log_likelihood(X, A, y)).all()
 

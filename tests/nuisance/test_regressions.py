@@ -112,3 +112,11 @@ def test_differences_from_never_treating_equal_direct_regressions_if_linear():
         target = target + value - model.predict(stage.design, stage.treatments)
     found = regression.predict(cohort.history(0), (read_plan(values, "T", 0, 2, 1, 1),))
     np.testing.assert_allclose(found[0], value, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tiny_wide_cohort_gives_effects_on_the_scale_of_the_outcome(seed):
+    cohort = make_observed_confounding(38, 8, 30, confounding=0.5, random_state=seed)
+    effect = GFormula(random_state=0).fit(cohort.X, cohort.A, cohort.y).effect(cohort.X)
+    assert np.abs(effect).max() < 5 * np.ptp(cohort.y)

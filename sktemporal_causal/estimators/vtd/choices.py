@@ -36,6 +36,8 @@ class Choice:
         The log odds for a unit of each coordinate of the state; 0 without hidden confounding.
     evidence : float
         The log Bayes factor for hidden confounding.
+    fallback : Choice or None
+        The best account without it, if this one has it.
     """
 
     terms: Terms
@@ -43,6 +45,11 @@ class Choice:
     variance: np.ndarray
     pull: np.ndarray
     evidence: float
+    fallback: "Choice | None" = None
+
+    def refuted(self, evidence: float) -> "Choice":
+        """Return the account without hidden confounding, on the strength of `evidence`."""
+        return replace(self.fallback or self, evidence=evidence)
 
 
 def choose(
@@ -97,8 +104,12 @@ def choose(
             narrow[without.active] = narrow[rival.active[rival.active < len(narrow)]] = True
             terms = terms.select(np.flatnonzero(narrow))
             without, rival, evidence = _weigh(terms, design(terms, len(a)), a, index)
-        fit = rival if hidden is True or evidence > HIDDEN_PRICE else without
-        choices.append(_as_choice(fit, terms, leaning, covariance.numpy(), evidence))
+        plain, other = (
+            _as_choice(fit, terms, leaning, covariance.numpy(), evidence)
+            for fit in (without, rival)
+        )
+        accepted = hidden is True or evidence > HIDDEN_PRICE
+        choices.append(replace(other, fallback=plain) if accepted else plain)
     return choices
 
 

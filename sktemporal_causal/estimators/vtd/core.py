@@ -10,6 +10,7 @@ from ...nn.batching import Batch, Sequences
 from .choices import CLOSE_CALL, HIDDEN_PRICE, Choice, choose
 from .coding import Coder
 from .filtering import Beliefs, run_filter
+from .foresight import evidence_of_foresight
 from .lasting import lasting_directions, with_lasting_parts
 from .model import StateModel
 from .newton import Freedom, Likelihood, maximise
@@ -22,6 +23,7 @@ _STRUCTURE_ROWS = 80_000
 _MOST_FREE_PATHS = 200
 # How much log-likelihood a climb may leave, and the most steps that it may take.
 _ROUGH, _FINE = (20.0, 8), (0.5, 20)
+_REFUTING_EVIDENCE = 3.0
 _WORTH_A_CLIMB = 200.0
 
 
@@ -70,6 +72,14 @@ def fit_core(
     builder.add_choices(choices)
     if builder.model.hidden_confounding or not close:
         builder.climb(sample, _FINE)
+    if hidden == "auto" and builder.model.hidden_confounding:
+        likelihood = likelihood_of(builder.model, sample, builder.freedom)
+        foresight = evidence_of_foresight(likelihood, builder.model.weights)
+        for j in (refuted := np.flatnonzero(foresight < -_REFUTING_EVIDENCE)):
+            choices[j] = choices[j].refuted(foresight[j])
+        if len(refuted):
+            builder.add_choices(choices)
+            builder.climb(sample, _FINE)
     if enough < len(data):
         builder.climb(batches_of(data), _FINE)
     return Core(builder.model, builder.freedom, np.array([choice.evidence for choice in choices]))

@@ -26,9 +26,10 @@ from ...questions import Question, contrast
 from .choices import HIDDEN_PRICE
 from .coding import Coder
 from .core import fit_core
+from .heads import Head
 from .inspection import beliefs_of, inspect_rows
 from .model import Corrections, StateModel
-from .outcomes import Head, OutcomeData
+from .outcomes import OutcomeData
 from .remainder import find_remainder, residual_cohort
 from .rollout import Simulator
 from .uncertainty import NUDGE, nudged_simulators

@@ -107,6 +107,7 @@ def run_filter(
     ``batch["tilt"]`` (n, T, k) is further evidence about the state, and ``bend(state, t)`` (n, k)
     is added to the state's change. With ``batch["probe_chart"]`` and ``batch["probe_treatment"]``,
     beliefs still follow the real history, but the likelihood is that of the probes.
+    ``weights["foresight"]`` is there only for `foresight.evidence_of_foresight`.
     """
     n, steps, _ = batch["chart"].shape
     loadings = weights["loadings"]
@@ -160,6 +161,12 @@ def run_filter(
             logit, towards = observe_decision(covariance, mean, pull, direct[t][j])
             logits.append(logit)
             chance = torch.sigmoid(logit)
+            if "foresight" in weights:
+                share, *bends = weights["foresight"][:, j].T
+                lean = (pull * mean).sum(dim=0)
+                shapes = torch.tanh(lean / 2), torch.tanh(lean), lean.abs()
+                mean = mean + towards * sum(b * s for b, s in zip(bends, shapes, strict=True))
+                towards = towards * share
             mean = mean + towards * ((given[t][j] - chance) * decided[t])
             covariance = (
                 covariance - (towards * (chance * (1 - chance) * decided[t]))[:, None] * towards

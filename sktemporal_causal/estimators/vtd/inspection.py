@@ -11,8 +11,9 @@ from ...data.queries import Charts
 from ...nn.batching import Batch
 from .core import batches_of
 from .filtering import Beliefs, chart_noise
+from .heads import Head
 from .model import StateModel
-from .outcomes import Head, with_state
+from .outcomes import with_state
 
 
 @torch.no_grad()

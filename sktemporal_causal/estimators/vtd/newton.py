@@ -56,10 +56,10 @@ class Freedom:
         """The prior precision of the free entries, shape (P,)."""
         return 1 / self.flatten(self.variances)[0]
 
-    def shrunk_entries(self, name: str) -> np.ndarray:
-        """Return the positions, among the P free entries, of one weight's shrunk block."""
+    def entries(self, name: str, flags: torch.Tensor) -> np.ndarray:
+        """Return the positions, among the P free entries, of the flagged ones of a weight."""
         marks = {key: value < 0 for key, value in self.variances.items()}
-        return np.flatnonzero(self.flatten(marks | {name: self.shrunk[name]})[0])
+        return np.flatnonzero(self.flatten(marks | {name: flags})[0])
 
     def learn_variances(self, weights: Weights, information: np.ndarray, slope: np.ndarray) -> None:
         """Give each shrunk block the prior variance with the best evidence, the rest held."""
@@ -69,7 +69,7 @@ class Freedom:
         covariance = linalg.inv(information + np.diag(precision))
         best = position + covariance @ (slope - precision * position)
         for name, flags in self.shrunk.items():
-            if not len(block := self.shrunk_entries(name)):
+            if not len(block := self.entries(name, flags)):
                 continue
             posterior = linalg.inv(covariance[np.ix_(block, block)])
             spectrum, axes = linalg.eigh(posterior - np.diag(precision[block]))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,41 +10,16 @@ from torch import Tensor
 
 from ...data.cohort import Cohort
 from ...nn.batching import Batch, Sequences
-from ...nuisance.linear import LinearFit, fit_linear
+from ...nuisance.linear import fit_linear
 from .core import batches_of
 from .filtering import Beliefs
+from .heads import Head
 from .model import StateModel
-from .terms import Term, Terms, outcome_terms
+from .terms import Term, Terms, curved_modifiers, outcome_terms
 
 _MOST_CELLS = 10_000_000
 _LEAST_ROWS = 5_000
 _LARGEST_WEIGHT = 20.0
-
-
-@dataclass(frozen=True)
-class Head:
-    """One regression, reduced to the terms that it uses.
-
-    Attributes
-    ----------
-    steepen : float
-        A logistic fit to believed states is flatter, by this factor, than one to true states.
-    excess : float
-        What the products of true states add on average, beyond those of believed ones.
-    """
-
-    terms: Terms
-    fit: LinearFit
-    steepen: float = 1.0
-    excess: float = 0.0
-
-    def mean(self, series: Batch, *, sampled: bool = False) -> Tensor:
-        """Return the mean after each step, (n, T); `sampled` says that states are draws."""
-        coef = torch.from_numpy(self.fit.coef[:, None]).to(series["chart"])
-        index = self.terms.combine(series, coef)[..., 0].double() + self.fit.intercept
-        if sampled:
-            index = (index - self.excess) * self.steepen
-        return torch.sigmoid(index) if self.fit.logistic else index
 
 
 def targets_of(cohort: Cohort) -> dict[str, np.ndarray]:
@@ -123,34 +98,28 @@ class OutcomeData:
 
     def fit(self, name: str, direct: bool) -> Head:
         """Choose the terms of a head and fit it."""
-        schema, target = self.cohort.schema, self.targets[name]
+        schema, k = self.cohort.schema, self.covariance.shape[1]
         whole_path = name == "final" and not schema.per_step
-        k = self.covariance.shape[1]
         candidates = outcome_terms(schema.n_treatments, k, schema.n_steps - 1, direct, whole_path)
-        terms = Terms.over(candidates, next(self._series(name))[0])
-        X, rows = self.design(name, terms, max(_MOST_CELLS / len(terms.blocks), _LEAST_ROWS))
-        logistic = schema.binary or name == "stop"
-        fit = fit_linear(
-            X,
-            target[rows],
-            terms.blocks,
-            kept=terms.kept,
-            weight=self.weight[rows],
-            logistic=logistic,
-        )
-        head = Head(terms.select(fit.active), replace(fit, active=np.arange(len(fit.active))))
-        if len(rows) < np.count_nonzero(~np.isnan(target)):
+        head, X = self._choose(name, candidates)
+        if curves := curved_modifiers(head.terms, head.fit.coef):
+            bent = self._choose(name, [*head.terms.terms, *curves])
+            head, X = bent if bent[0].is_curved else (head, X)
+        if len(X) < np.count_nonzero(~np.isnan(self.targets[name])):
             head = self.refit(name, head, np.ones(len(self.cohort)), steps=10)
         elif not self.model.hidden_confounding:
-            head = _with_doses_shrunk(head, X[:, fit.active])
-        coef, covariance = fit.dense_coef(X.shape[1]), self.covariance.mean(dim=0).numpy()
-        slope = coef[terms.columns_of(Term("state"))]
-        flattening = 1 - fit.logistic * math.pi / 8 * slope @ covariance @ slope
-        excess = sum(
-            coef[terms.columns_of(Term("state", by=("state", j)))] @ covariance[j, : j + 1]
-            for j in range(k)
-        )
-        return replace(head, steepen=max(flattening, 0.25) ** -0.5, excess=excess)
+            head = head.with_doses_shrunk(X)
+        return head.ready_for_draws(self.covariance.mean(dim=0).numpy())
+
+    def _choose(self, name: str, candidates: list[Term]) -> tuple[Head, np.ndarray]:
+        """Return the head that the evidence asks for, and its design on the rows that it saw."""
+        terms = Terms.over(candidates, next(self._series(name))[0])
+        X, rows = self.design(name, terms, max(_MOST_CELLS / len(terms.blocks), _LEAST_ROWS))
+        logistic = self.cohort.schema.binary or name == "stop"
+        y, weight = self.targets[name][rows], self.weight[rows]
+        fit = fit_linear(X, y, terms.blocks, kept=terms.kept, weight=weight, logistic=logistic)
+        head = Head(terms.select(fit.active), replace(fit, active=np.arange(len(fit.active))))
+        return head, X[:, fit.active]
 
     def refit(self, name: str, head: Head, patient_weight: np.ndarray, steps: int = 1) -> Head:
         """Fit a head's coefficients again, with a weight (n,) for each patient."""
@@ -166,21 +135,3 @@ class OutcomeData:
         residuals = self.targets[name].copy()
         residuals[rows] -= head.fit.predict(X)
         return residuals
-
-
-def _with_doses_shrunk(head: Head, X: np.ndarray) -> Head:
-    """Shrink the effect that past doses have apart from state and chart, by James and Stein's rule.
-
-    It is the least precise part of a plan's effect, and often absent. It moves by at most one
-    standard error, and its prior stays wide, so that intervals keep their width.
-    """
-    fit, terms = head.fit, head.terms
-    is_dose = [term.kept and term.kernel == "sum" for term in terms.terms]
-    if not len(doses := np.flatnonzero(np.repeat(is_dose, terms.widths))):
-        return head
-    mean, centred = fit.predict(X), X - fit.centre
-    curvature = mean * (1 - mean) if fit.logistic else 1 / fit.noise
-    covariance = np.linalg.inv(centred.T * curvature @ centred + np.diag(1 / fit.variance))
-    pull = np.linalg.solve(covariance[np.ix_(doses, doses)], fit.coef[doses])
-    move = covariance[:, doses] @ pull / max(fit.coef[doses] @ pull, 1)
-    return replace(head, fit=replace(fit, coef=fit.coef - move))

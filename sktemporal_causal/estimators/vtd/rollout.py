@@ -12,8 +12,9 @@ from ...data import Panel, ragged
 from ...data.plans import Plan
 from ...nn.batching import Batch
 from .filtering import chart_noise, gap_factors, observe_decision, state_noise
+from .heads import Head
 from .model import StateModel, drift_inputs
-from .outcomes import Head, with_state
+from .outcomes import with_state
 
 _DRAWS_FOR_RULES, _DRAWS_FOR_RISKS, _DRAWS_FOR_BENDS = 128, 32, 12
 _ROUGH_DRAWS = 2
@@ -77,7 +78,7 @@ class Simulator:
             return _DRAWS_FOR_RULES
         risks = any(head.fit.logistic for head in self.heads.values())
         bent = self.model.corrections is not None and len(plans[0].steps) > 1
-        if not (risks or bent or bias or any(head.excess for head in self.heads.values())):
+        if not (risks or bent or bias or any(head.is_curved for head in self.heads.values())):
             # Through a linear model the mean is carried exactly, with no sampling at all.
             return 1
         return _ROUGH_DRAWS if self.rough else _DRAWS_FOR_RISKS if risks else _DRAWS_FOR_BENDS

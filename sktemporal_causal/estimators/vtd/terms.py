@@ -1,7 +1,7 @@
 """The direct paths that VTD may use: summaries of a trajectory that never look ahead."""
 
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 from ...nn.batching import Batch
 
 TREATMENT_LAGS = 12
+_MOST_CURVED = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Term:
     by : (str, int) or None
         A column of another series that multiplies the summary, or, if `inside`, the source.
     columns : tuple of int, or None for all
+    curve : (float, float) or None
+        The steepness and the middle of a tanh that the source first goes through.
     kept : bool
         Whether the term stays in a model whatever the evidence.
     """
@@ -39,12 +42,15 @@ class Term:
     by: tuple[str, int] | None = None
     inside: bool = False
     columns: tuple[int, ...] | None = None
+    curve: tuple[float, float] | None = None
     kept: bool = False
 
     def evaluate(self, batch: Batch, coef: Tensor | None = None) -> Tensor:
         """Return the columns (n, T, width), or their combinations by `coef` (width, outputs)."""
         values = batch[self.source]
         values = values if self.columns is None else values[..., self.columns]
+        if self.curve is not None:
+            values = torch.tanh(self.curve[0] * (values - self.curve[1]))
         values = values if coef is None else values @ coef
         if self.by is None:
             return self._summarise(values)
@@ -213,3 +219,17 @@ def outcome_terms(k: int, n_latent: int, depth: int, direct: bool, whole_path: b
         terms += [Term("chart", span=1), Term("chart", "mean"), Term("chart", "first")]
         terms += [Term("chart", "first", by=("dose", j)) for j in range(k)]
     return terms
+
+
+def curved_modifiers(terms: Terms, coef: np.ndarray) -> list[Term]:
+    """Return curves of the chart's strongest effect modifiers, alone and times the treatment."""
+    curves = []
+    for term, slopes in zip(terms.terms, np.split(coef, np.cumsum(terms.widths)), strict=False):
+        if (term.source, term.kernel) == ("chart", "lag") and term.by:
+            columns = np.array(term.columns)[np.argsort(-np.abs(slopes))[:_MOST_CURVED]]
+            curves += [
+                Term("chart", by=by, columns=tuple(sorted(columns.tolist())), curve=curve)
+                for by in (term.by, None)
+                for curve in product((1.0, 3.0, 12.0), np.linspace(-1, 1, 9).tolist())
+            ]
+    return curves

@@ -33,13 +33,13 @@ def nudged_simulators(
     likelihood, precision = likelihood_of(model, batches_of(data), freedom), freedom.precision
     information = likelihood.information(model.weights, _PROBES_A_WEIGHT)
     # That patients were not seen to respond differently does not make it certain that they do not.
-    response = freedom.shrunk_entries("response")
+    response = freedom.entries("response", freedom.shrunk["response"])
     precision[response] = np.minimum(precision[response], information.diagonal()[response] / 2 + 1)
     information += np.diag(precision)
     pushes = NUDGE * np.sqrt(precision)[:, None] * rng.normal(size=(len(precision), count))
     for batch in likelihood.batches:
         slopes = likelihood.patient_slopes(model.weights, batch)
-        pushes += slopes.T @ multipliers[batch["patient"]]
+        pushes += slopes.T @ multipliers[batch["patient"].numpy()]
     simulators = []
     for step, multiplier in zip(linalg.solve(information, pushes).T, multipliers.T, strict=True):
         nudged = copy.copy(model)

@@ -1,0 +1,15 @@
+"""Sphinx settings."""
+
+from sktemporal_causal import __version__
+
+project = "sktemporal_causal"
+release = __version__
+copyright = author = "The sktemporal_causal developers"
+extensions = ["myst_parser", "numpydoc", "sphinx.ext.autodoc"]
+exclude_patterns = ["_build"]
+html_theme = "furo"
+myst_heading_anchors = 3
+default_role = "literal"
+autodoc_typehints = "none"
+autodoc_member_order = "bysource"
+numpydoc_show_class_members = False
