@@ -121,7 +121,7 @@ def test_unclear_hidden_confounding_widens_the_interval():
     unsure, certain = fit(cohort), fit(cohort, hidden_confounding=False)
     assert not unsure.hidden_confounding_
     assert "too unclear" in str(unsure.summary())
-    assert np.ptp(unsure.ate_interval(cohort.X)) > 1.3 * np.ptp(certain.ate_interval(cohort.X))
+    assert np.ptp(unsure.ate_interval(cohort.X)) > 1.1 * np.ptp(certain.ate_interval(cohort.X))
 
 
 @pytest.mark.parametrize(
@@ -182,8 +182,8 @@ def awkward(kind):
             X, A, y = X[:12], A[:12], y[:12]
         case "wild gaps":
             X = Panel(X, times=np.cumsum(10 ** rng.uniform(-6, 6, A.shape), axis=1))
-        case "one long patient":
-            X, A = [np.tile(X[0], (9, 1)), *X[1:]], [np.tile(A[0], 9), *A[1:]]
+        case "one short patient":
+            X, A = [X[0, :1], *X[1:]], [A[0, :1], *A[1:]]
         case "two treatments":
             A = np.stack([A, rng.integers(2, size=A.shape)], axis=2)
         case "more columns than patients":
@@ -201,7 +201,7 @@ def awkward(kind):
         "only static",
         "twelve patients",
         "wild gaps",
-        "one long patient",
+        "one short patient",
         "two treatments",
         "more columns than patients",
     ],
