@@ -13,3 +13,12 @@ default_role = "literal"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 numpydoc_show_class_members = False
+
+
+def skip_metadata_routing(app, what, name, member, skip, options):
+    """Leave out the methods that scikit-learn generates, and documents itself."""
+    return skip or name.endswith("_request") or name == "get_metadata_routing"
+
+
+def setup(app):
+    app.connect("autodoc-skip-member", skip_metadata_routing)

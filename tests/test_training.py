@@ -1,5 +1,6 @@
 """The one skorch network, its batches and its attention."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from sktemporal_causal import DSW, TSD, VTD
+from sktemporal_causal.datasets import make_hidden_state
 from sktemporal_causal.nn.attention import BLOCK, CausalTransformer
 from sktemporal_causal.nn.batching import Sequences
-from sktemporal_causal.nn.net import DivergenceError, train
+from sktemporal_causal.nn.net import DivergenceError, SequenceNet, train
 
 # The last 15 patients are held out. Training passes their optimum, 1, on its way to 3.
 DATA = Sequences(np.ones(100, dtype=int), {"y": np.repeat([3.0, 1.0], [85, 15])})
@@ -79,3 +82,23 @@ def test_attention_is_causal_bounded_and_aware_of_time():
     moved = (encoder(inputs, times) != encoder(other, times)).any(dim=2)[0].nonzero()
     assert moved.min() == step < moved.max() < step + 2 * BLOCK
     assert not torch.allclose(encoder(inputs, times), encoder(inputs, 10 * times))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", [VTD, DSW, TSD])
+def test_no_network_makes_a_tensor_off_its_device(kind, monkeypatch):
+    """Mixing the data-free "meta" device with the CPU raises, as mixing a GPU with it does."""
+    checked = []
+
+    def also_on_meta(net, batch, infer=SequenceNet.infer):
+        if net not in checked:
+            checked.append(net)
+            module = copy.deepcopy(net.module_).to("meta")
+            assert module({name: values.to("meta") for name, values in batch.items()}).is_meta
+        return infer(net, batch)
+
+    monkeypatch.setattr(SequenceNet, "infer", also_on_meta)
+    monkeypatch.setattr(torch.Tensor, "__int__", lambda t: 0 if t.is_meta else int(t.item()))
+    cohort = make_hidden_state(300, 3, irregular=True, missing=0.1, random_state=0)
+    kind(max_epochs=1).fit(cohort.X, cohort.A, cohort.y)
+    assert checked

@@ -42,7 +42,7 @@ def load_physionet2012(
         The folder that holds any of set-a, set-b and set-c (each a .zip, a .tar.gz or a folder),
         or one such set. They are at https://physionet.org/content/challenge-2012/1.0.0/.
     outcome : {"mean_bp", "pao2", "sao2", "death"}, default="mean_bp"
-        "death" is death in hospital, and needs the Outcomes-*.txt files beside the sets.
+        "death" is death in hospital, and needs the ``Outcomes-*.txt`` files beside the sets.
     step : str or timedelta, default="6h"
         From 1 to 24 hours. The default gives 7 steps.
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from scipy.special import expit
 from sklearn.model_selection import GridSearchCV
@@ -151,6 +152,15 @@ def test_a_patients_own_level_gets_a_coordinate():
     signal = rng.normal(size=(n, 1, 1)) + rng.normal(size=(n, 6, 1))
     X, A = signal + rng.normal(size=(n, 6, 4)), rng.integers(2, size=(n, 6))
     assert VTD(max_epochs=0).fit(X, A, rng.normal(size=n)).n_latent_ == 2
+
+
+def test_double_precision_as_torchs_default_changes_little(proxies, model):
+    torch.set_default_dtype(torch.float64)
+    try:
+        interval = fit(proxies).ate_interval(proxies.X)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_allclose(interval, model.ate_interval(proxies.X), atol=0.01)
 
 
 def test_the_networks_learn_dynamics_that_are_not_linear():

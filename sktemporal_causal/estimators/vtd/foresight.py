@@ -22,7 +22,7 @@ def evidence_of_foresight(likelihood: Likelihood, weights: Weights) -> np.ndarra
     It is 0 where the data cannot tell, as for a single decision with no chart after it. Three
     free curves of the state keep a misfit of the linear model from passing for an answer.
     """
-    null = torch.tensor([1.0, 0, 0, 0]).repeat(1, weights["pull"].shape[1], 1)
+    null = weights["pull"].new_tensor([1, 0, 0, 0]).repeat(1, weights["pull"].shape[1], 1)
     weights = weights | {"foresight": null}
     freedom = Freedom(likelihood.freedom.variances | {"foresight": torch.full_like(null, 100)}, {})
     likelihood = Likelihood(likelihood.batches, freedom, likelihood.irregular)

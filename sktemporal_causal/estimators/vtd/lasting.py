@@ -57,14 +57,15 @@ def with_lasting_parts(weights: Weights, directions: Tensor) -> Weights:
         for axis in axes:
             zeros = wider[name].narrow(axis, 0, r) * 0
             wider[name] = torch.cat([wider[name], zeros], dim=axis)
+    identity = torch.eye(k).to(directions)
     along, loadings = directions @ directions.T, weights["loadings"][0]
     wider["loadings"][0, :, k:] = _LASTING_SHARE**0.5 * loadings @ directions
     wider["loadings"][0, :, :k] -= (1 - (1 - _LASTING_SHARE) ** 0.5) * loadings @ along
     # What is left changes as much as the whole did, with less variance of its own.
-    faster = torch.eye(k) + (1 / (1 - _LASTING_SHARE) - 1) * along
+    faster = identity + (1 / (1 - _LASTING_SHARE) - 1) * along
     wider["change"][0, :k, :k] = faster @ weights["change"][0]
-    root = (torch.eye(k) + ((1 - _LASTING_SHARE) ** -0.5 - 1) * along) @ weights["shock"][0]
-    wider["shock"][0, :k, :k] = torch.linalg.cholesky(root @ root.T + 1e-4 * torch.eye(k))
+    root = (identity + ((1 - _LASTING_SHARE) ** -0.5 - 1) * along) @ weights["shock"][0]
+    wider["shock"][0, :k, :k] = torch.linalg.cholesky(root @ root.T + 1e-4 * identity)
     wider["shock"][0, k:, k:] = _LASTING_SHOCK * torch.eye(r)
     wider["log_rate"][..., k:] = -3.0
     return wider

@@ -138,11 +138,11 @@ class Likelihood:
         """Add a chart and a decision for each step, drawn from what the real history predicts."""
         beliefs, loadings = run_filter(weights, batch, self.irregular), weights["loadings"][0]
         chart, step = batch["chart"], torch.arange(batch["chart"].shape[1])
-        state = torch.randn(beliefs.predicted.shape, generator=generator)
+        state = torch.randn(beliefs.predicted.shape, generator=generator, dtype=chart.dtype)
         for t, (_, precision) in enumerate(beliefs.links, 1):
             state[:, t] = draw_from_precision(precision, state[:, t].T).T
         noise = (
-            torch.randn(chart.shape, generator=generator)
+            torch.randn(chart.shape, generator=generator, dtype=chart.dtype)
             * chart_noise(weights)[:, step.clamp(max=1)].sqrt()
         )
         return batch | {
@@ -151,7 +151,8 @@ class Likelihood:
             + (beliefs.predicted + state) @ loadings.T
             + noise,
             "probe_treatment": (
-                torch.rand(beliefs.logits.shape, generator=generator) < beliefs.logits.sigmoid()
+                torch.rand(beliefs.logits.shape, generator=generator, dtype=chart.dtype)
+                < beliefs.logits.sigmoid()
             ).float(),
         }
 

@@ -79,7 +79,7 @@ def starting_weights(sample: Sample, n_latent: int) -> tuple[Weights, np.ndarray
     given, context = (sample.batches[0][name][:1] for name in ("treatment", "context"))
     k, k_given = loadings.shape[1], given.shape[2]
     weights |= {
-        "log_noise": torch.tensor(np.log([[first_noise, noise]]), dtype=torch.float32),
+        "log_noise": torch.tensor(np.log([[first_noise, noise]])),
         "chart_paths": torch.from_numpy(paths[None, sample.basic]),
         "origin": torch.zeros(1, context.shape[2], k),
         "drift": torch.zeros(1, drift_inputs(given, context).shape[2], k),
@@ -88,7 +88,7 @@ def starting_weights(sample: Sample, n_latent: int) -> tuple[Weights, np.ndarray
         "pull": torch.zeros(1, k_given, k),
         "choice_paths": torch.zeros(1, 0, k_given),
     }
-    return weights, proxies
+    return {name: weight.float() for name, weight in weights.items()}, proxies
 
 
 def _near_decisions(sample: Sample, chart: np.ndarray) -> np.ndarray:
