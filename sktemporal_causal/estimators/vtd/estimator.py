@@ -307,7 +307,8 @@ class VTD(BaseTemporalEstimator):
         Returns
         -------
         state : ndarray of shape (n, T, k)
-            With k = ``n_latent_``, and NaN after a sequence's end. The coordinates have no meaning of their own.
+            With k = ``n_latent_``, and NaN after a sequence's end. The coordinates have no meaning
+            of their own.
         """
         return self.beliefs(X, A, y).state
 
