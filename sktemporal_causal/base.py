@@ -14,6 +14,7 @@ from .inference import AverageInference, EffectInference, as_loadings
 from .metrics import if_pehe_scorer
 from .questions import Question, contrast
 from .summary import Summary, summarize
+from .threads import serial_scipy
 
 
 class BaseTemporalEstimator(CohortEstimator):
@@ -64,6 +65,7 @@ class BaseTemporalEstimator(CohortEstimator):
         charts = read_charts(self.schema_, X, A, y, start)
         return Question(charts, plans, start, self.horizon if horizon is None else horizon)
 
+    @serial_scipy()
     def _inference(self, question: Question) -> EffectInference:
         point = question.answer(self._answer, self.support_)
         loadings, dof = self._uncertainty(question)

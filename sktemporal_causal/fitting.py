@@ -17,6 +17,7 @@ from .data.target import refusing_keyword_treatments
 from .data.training import read_cohort
 from .nuisance.support import NoSupportError, Support
 from .randomness import make_rng
+from .threads import serial_scipy
 
 
 class CohortEstimator(BaseEstimator):
@@ -82,6 +83,7 @@ class CohortEstimator(BaseEstimator):
         self.__dict__ = work.__dict__
         return self
 
+    @serial_scipy()
     def _learn(self, cohort: Cohort, rng: np.random.Generator) -> None:
         self.cohort_, self.seed_ = cohort, int(rng.integers(2**31))
         self._fit(cohort, rng)

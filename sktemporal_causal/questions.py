@@ -10,6 +10,7 @@ from .data import Panel
 from .data.plans import Plan, read_plan
 from .data.queries import Charts, resolve_window
 from .nuisance.support import Support
+from .threads import serial_scipy
 
 
 class NotFollowedWarning(UserWarning):
@@ -62,6 +63,7 @@ class Question:
             for some, history in self.charts.batches(patients, lengths, with_last_treatment=False):
                 yield some, history, tuple(plan.take(some) for plan in plans)
 
+    @serial_scipy()
     def answer(
         self,
         compute: Callable[[Panel, tuple[Plan, ...]], np.ndarray],

@@ -13,7 +13,7 @@ import sktemporal_causal
 ROOT = Path(sktemporal_causal.__file__).parent
 # A part may import itself and those on earlier lines.
 LAYERS = [
-    "_version randomness",
+    "_version randomness threads",
     "data",
     "nuisance inference preprocessing",
     "questions",

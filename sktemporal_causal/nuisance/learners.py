@@ -17,6 +17,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.tree import BaseDecisionTree
 
 from ..randomness import seeded_clone
+from ..threads import serial_scipy
 from .adaptive import AdaptiveRegression
 from .features import Design
 from .pooling import Pool
@@ -53,6 +54,7 @@ class Learner:
     model: Any = None
     seed: int = 0
 
+    @serial_scipy()
     def fit(
         self,
         design: Design,
