@@ -65,10 +65,10 @@ class BaseTemporalEstimator(CohortEstimator):
         charts = read_charts(self.schema_, X, A, y, start)
         return Question(charts, plans, start, self.horizon if horizon is None else horizon)
 
-    @serial_scipy()
     def _inference(self, question: Question) -> EffectInference:
         point = question.answer(self._answer, self.support_)
-        loadings, dof = self._uncertainty(question)
+        with serial_scipy:
+            loadings, dof = self._uncertainty(question)
         bounds = (-float(question.is_effect), 1.0) if self.schema_.binary else (-np.inf, np.inf)
         stderr = np.linalg.norm(loadings, axis=1)
         return EffectInference(point, stderr, dof, bounds, loadings, question.charts.panel.ids)

@@ -77,13 +77,13 @@ class CohortEstimator(BaseEstimator):
         if schema.named:
             work.feature_names_in_ = np.array(schema.feature_names, dtype=object)
         plans = work._default_plans()
-        work._learn(cohort, rng)
-        if plans is not None:
-            work._prepare(plans)
+        with serial_scipy:
+            work._learn(cohort, rng)
+            if plans is not None:
+                work._prepare(plans)
         self.__dict__ = work.__dict__
         return self
 
-    @serial_scipy()
     def _learn(self, cohort: Cohort, rng: np.random.Generator) -> None:
         self.cohort_, self.seed_ = cohort, int(rng.integers(2**31))
         self._fit(cohort, rng)

@@ -63,7 +63,6 @@ class Question:
             for some, history in self.charts.batches(patients, lengths, with_last_treatment=False):
                 yield some, history, tuple(plan.take(some) for plan in plans)
 
-    @serial_scipy()
     def answer(
         self,
         compute: Callable[[Panel, tuple[Plan, ...]], np.ndarray],
@@ -78,7 +77,8 @@ class Question:
             if support is not None:
                 for plan in plans:
                     support.check(plan, history)
-            part = compute(history, plans)
+            with serial_scipy:
+                part = compute(history, plans)
             if not np.isfinite(part).all():
                 raise FloatingPointError("The fitted model gave an answer that is not finite.")
             if answers is None:

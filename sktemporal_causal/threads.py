@@ -1,42 +1,45 @@
-"""Keeping SciPy's linear algebra from competing with NumPy's for the cores."""
+"""Keeping the thread pools of SciPy, NumPy and torch from competing for the cores.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+Each wheel brings its own threads, which spin while they wait and so slow the others down. The
+library that does the large products keeps its threads, and the rest are held to one.
+"""
+
+from contextlib import ContextDecorator
+from functools import cached_property
 from pathlib import Path
 from threading import Lock
+from types import ModuleType
 
+import numpy as np
 import scipy.linalg
 from threadpoolctl import ThreadpoolController
 
-_lock, _limit, _holders = Lock(), ExitStack(), 0
+
+class _SerialBlas(ContextDecorator):
+    """Hold the BLAS in a package's wheel to one thread. A shared BLAS is left alone."""
+
+    def __init__(self, package: ModuleType) -> None:
+        self._home = str(Path(package.__path__[0]).resolve())
+        self._lock, self._holders = Lock(), 0
+
+    @cached_property
+    def _pool(self) -> ThreadpoolController:
+        pools = ThreadpoolController()
+        paths = [pool["filepath"] for pool in pools.info()]
+        return pools.select(filepath=[path for path in paths if path.startswith(self._home)])
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._limit = self._pool.limit(limits=1)
+            self._holders += 1
+
+    def __exit__(self, *error: object) -> None:
+        # The limit is one for the process, so only the last thread to leave may lift it.
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._limit.restore_original_limits()
 
 
-@cache
-def _scipy_pool() -> ThreadpoolController:
-    """Return the thread pool of the BLAS in SciPy's wheel; a shared BLAS is left out."""
-    pools, home = ThreadpoolController(), str(Path(scipy.__file__).resolve().parent)
-    paths = [pool["filepath"] for pool in pools.info()]
-    return pools.select(filepath=[path for path in paths if path.startswith(home)])
-
-
-@contextmanager
-def serial_scipy() -> Iterator[None]:
-    """Hold SciPy's own BLAS to one thread, as a context or a decorator.
-
-    Fits alternate NumPy's large products with SciPy's small solves. Each library has its own
-    threads, which spin while they wait and so slow the other's down.
-    """
-    global _holders
-    # The limit is one for the process, so only the last thread to leave may lift it.
-    with _lock:
-        if not _holders:
-            _limit.enter_context(_scipy_pool().limit(limits=1))
-        _holders += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _holders -= 1
-            if not _holders:
-                _limit.close()
+serial_numpy, serial_scipy = _SerialBlas(np), _SerialBlas(scipy)

@@ -1,4 +1,4 @@
-"""SciPy's BLAS is held to one thread only while a fit runs."""
+"""A BLAS is held to one thread only while a fit runs."""
 
 import pytest
 from sklearn.linear_model import Ridge
@@ -6,7 +6,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from sktemporal_causal import GFormula
 from sktemporal_causal.datasets import make_observed_confounding
-from sktemporal_causal.threads import serial_scipy
+from sktemporal_causal.threads import serial_numpy, serial_scipy
 
 
 def counts():
@@ -32,11 +32,9 @@ def test_a_failed_fit_held_only_scipy_and_lets_go():
     assert counts() == [2, 2]
 
 
-def test_overlapping_holders_may_leave_in_any_order():
-    first, second = serial_scipy(), serial_scipy()
-    first.__enter__()
-    second.__enter__()
-    first.__exit__(None, None, None)
-    assert counts() == [1, 2]
-    second.__exit__(None, None, None)
+def test_only_the_last_holder_lifts_a_limit():
+    with serial_scipy:
+        with serial_scipy, serial_numpy:
+            assert counts() == [1, 1]
+        assert counts() == [1, 2]
     assert counts() == [2, 2]

@@ -54,7 +54,7 @@ class Learner:
     model: Any = None
     seed: int = 0
 
-    @serial_scipy()
+    @serial_scipy
     def fit(
         self,
         design: Design,

@@ -23,6 +23,7 @@ from ...nn.batching import Sequences
 from ...nn.net import TRAINING_RANGES, VALIDATION_SHARE, check_device, train
 from ...nuisance.support import Support
 from ...questions import Question, contrast
+from ...threads import serial_numpy
 from .choices import HIDDEN_PRICE
 from .coding import Coder
 from .core import fit_core
@@ -169,6 +170,7 @@ class VTD(BaseTemporalEstimator):
         return self.max_patients
 
     @torch.no_grad()
+    @serial_numpy
     def _fit(self, cohort: Cohort, rng: np.random.Generator) -> None:
         coder = Coder(cohort, self.time_aware)
         data = coder.sequences(cohort.panel, torch.float32)
@@ -208,6 +210,7 @@ class VTD(BaseTemporalEstimator):
                 self.remainder_.planned.models(plan)
 
     @torch.no_grad()
+    @serial_numpy
     def _potential_outcomes(self, history: Panel, plans: tuple[Plan, ...]) -> np.ndarray:
         outcomes = self.simulator_.outcomes(history, plans)
         if self.remainder_ is not None:
@@ -228,6 +231,7 @@ class VTD(BaseTemporalEstimator):
         return outcome.clip(0, 1) if self.schema_.binary else outcome
 
     @torch.no_grad()
+    @serial_numpy
     def _uncertainty(self, question: Question) -> tuple[np.ndarray, float]:
         if len(self.nudged_) != self.n_bootstrap:
             self.nudged_[:] = nudged_simulators(
