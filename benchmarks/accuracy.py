@@ -26,7 +26,8 @@ from .cohorts import FAMILIES, load
 from .peers import peer_errors
 from .tables import print_header, print_row, spread
 
-FIRST_SEED = 100
+# Not used while the defaults were developed.
+FIRST_SEED = 7000
 MOST_SEEDS_UNEXPECTED = 3
 OURS = {"VTD": VTD, "GFormula": GFormula, "SequentialDR": SequentialDR}
 ABLATIONS = {

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 from joblib import Parallel, delayed
 
-from sktemporal_causal import VTD, SequentialDR
+from sktemporal_causal import VTD, GFormula, SequentialDR
 from sktemporal_causal.datasets import make_hidden_state, make_observed_confounding
 
 from .peers import dense_charts, fit_dynamic_dml
@@ -56,7 +56,11 @@ CASES = {
         partial(make_observed_confounding, n_steps=5, n_features=6),
         DOUBLY_ROBUST | {"DynamicDML": dynamic_dml},
     ),
-    "noisy chart, 3 steps": (1000, CHART, DOUBLY_ROBUST | {"DynamicDML": dynamic_dml}),
+    "noisy chart, 3 steps": (
+        1000,
+        CHART,
+        DOUBLY_ROBUST | {"GFormula": partial(ours, GFormula), "DynamicDML": dynamic_dml},
+    ),
     "time to event with drop-out, 3 steps": (
         3000,
         partial(CHART, outcome="event", dropout=0.3, proxy_noise=0.5, effect_size=2),
