@@ -70,8 +70,7 @@ class Proxy:
     @property
     def scores(self) -> np.ndarray:
         """Each bin's mean normal score, standardised, shape (N_BINS,)."""
-        density = stats.norm.pdf(stats.norm.ppf(np.append(0, self.shares.cumsum()).clip(0, 1)))
-        scores = -np.diff(density) / np.where(self.shares > 0, self.shares, np.inf)
+        scores = normal_scores(self.shares)
         return scores / np.sqrt(self.shares @ scores**2 + 1e-12)
 
     def bins(self, table: np.ndarray, later: np.ndarray) -> np.ndarray:
@@ -156,6 +155,12 @@ class Columns:
         if self.static_only:
             return np.empty((len(panel), 0))
         return np.hstack([panel.values[panel.first_rows][:, self.fixed], panel.static])
+
+
+def normal_scores(shares: np.ndarray) -> np.ndarray:
+    """Return the mean of a standard normal within each of the ordered bins (..., N_BINS)."""
+    density = stats.norm.pdf(stats.norm.ppf(shares.cumsum(axis=-1).clip(0, 1)))
+    return -np.diff(density, prepend=0) / np.where(shares > 0, shares, np.inf)
 
 
 def look_up(table: np.ndarray, bins: np.ndarray) -> np.ndarray:

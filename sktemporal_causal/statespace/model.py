@@ -133,14 +133,14 @@ class StateSpaceModel:
         """How the state moves each proxy's standardised curve, shape (d, k)."""
         if self.net is None:
             return np.empty((0, 0))
-        return self.net.module_.loadings.detach().numpy().astype(float)
+        return self.net.module_.decoder.loadings().detach().numpy().astype(float)
 
     @torch.no_grad()
     def curves(self, panel: Panel) -> np.ndarray:
         """Return each proxy through its learned curve, or NaN if not measured, shape (rows, d)."""
         if self.net is None:
             return np.empty((len(panel.values), 0), dtype=np.float32)
-        return look_up(self.net.module_.decoder.tables()[0].numpy(), self.columns.bins(panel))
+        return look_up(self.net.module_.decoder.curves()[0].numpy(), self.columns.bins(panel))
 
     def score_weights(self, direction: np.ndarray) -> np.ndarray:
         """Return the weights (d,) of the curves in one step's best guess of a direction (k,)."""
@@ -157,7 +157,7 @@ class StateSpaceModel:
         state takes what leaves the fewest direct paths: the least absolute deviations.
         """
         assert self.net is not None
-        paths, shifts = self.net.module_.paths[:, 2:].detach().numpy().T, []
+        paths, shifts = self.net.module_.decoder.paths[:, 2:].detach().numpy().T, []
         for path in paths:
             weight = np.ones(len(path))
             for _ in range(30):

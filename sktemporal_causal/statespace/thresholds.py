@@ -33,6 +33,9 @@ CLEAR_Z = 3.5
 LEAST_FACTOR_GAIN = 0.004
 # No column's error falls under this share of its variance, which is a few times the binning's.
 LEAST_NOISE = 0.02
+# Nor under this share of the variance that its bins lose. Two flags that nearly always agree would
+# otherwise get likelihoods too steep to train on.
+COARSENESS = 0.7
 # Training cuts longer histories into windows, since the filter's cost is by the step.
 WINDOW = 12
 # Small cohorts still get this many updates an epoch.
@@ -41,6 +44,8 @@ LEAST_BATCHES = 6
 ROWS_AN_EPOCH = 40_000
 # Direct paths have a Laplace prior that takes about this many standard errors off each.
 PATH_SHRINKAGE = 1.0
+# The prior standard deviation of the weights that bend a link, in units of the column's own.
+BEND_SPREAD = 0.2
 # Where a column's curve is flat, its evidence keeps this share of its usual precision. That bounds
 # the Newton step of the encoder.
 LEAST_SLOPE = 0.05
