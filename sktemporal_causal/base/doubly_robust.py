@@ -151,26 +151,26 @@ class DoublyRobustEstimator(BaseTemporalEstimator):
         return recipe.final is not None or not recipe.targeted
 
     def _uncertainty(self, estimand: Estimand) -> tuple[np.ndarray, float]:
-        parts, dofs, first = [], [], most_axes(self.n_patients_)
+        dofs, sizes, first = [], [], most_axes(self.n_patients_)
+        loadings = np.zeros((len(estimand.histories), 0))
+        answered = np.zeros(len(loadings), dtype=bool)
         for patients, history, regimes in estimand:
             for found in self._answers(history, regimes):
                 levels, differences = self._errors(found.names, found.horizon)
                 slopes = differences.loadings(found.design, contrast(found.outcomes))
-                part = np.zeros((len(slopes), first + max(len(lv.coordinates) for lv in levels)))
-                part[:, : slopes.shape[1]] = slopes
+                width = first + max(len(level.coordinates) for level in levels)
+                if width > loadings.shape[1]:
+                    loadings = np.pad(loadings, ((0, 0), (0, width - loadings.shape[1])))
+                some = patients[found.patients]
+                loadings[some, : slopes.shape[1]], answered[some] = slopes, True
                 for sign, level, outcome in zip((1, -1), levels, found.outcomes, strict=False):
                     moves = shift_slope(self.schema_.outcome_family, outcome) * sign / level.slope
-                    part[:, first:][:, : len(level.coordinates)] += np.outer(
-                        moves, level.coordinates
-                    )
-                parts.append((patients[found.patients], part))
+                    shared = slice(first, first + len(level.coordinates))
+                    loadings[some, shared] += np.outer(moves, level.coordinates)
                 dofs.append(combined_dof(levels))
-        loadings = np.full(
-            (len(estimand.histories), max(part.shape[1] for _, part in parts)), np.nan
-        )
-        for patients, part in parts:
-            loadings[patients] = np.pad(part, ((0, 0), (0, loadings.shape[1] - part.shape[1])))
-        dof = float(np.average(dofs, weights=[len(patients) for patients, _ in parts]))
+                sizes.append(len(some))
+        loadings[~answered] = np.nan
+        dof = float(np.average(dofs, weights=sizes))
         return loadings, min(dof, max(self.n_clusters_ - 1, 1))
 
     def _notes(self, estimand: Estimand) -> dict[str, str]:

@@ -124,7 +124,7 @@ class BaseTemporalEstimator(CohortEstimator):
         (loadings, dof), binary = error, self.schema_.binary
         bounds = (-float(estimand.is_effect), 1.0) if binary else (-np.inf, np.inf)
         patients = estimand.histories.panel.ids, estimand.weights, estimand.clusters
-        stderr = np.linalg.norm(loadings, axis=1)
+        stderr = np.sqrt(np.vecdot(loadings, loadings))
         return EffectInference(point, stderr, dof, bounds, loadings, *patients)
 
     def effect(

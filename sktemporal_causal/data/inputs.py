@@ -36,12 +36,13 @@ def measured_rows(panel: Panel) -> np.ndarray:
 
 def _refuse_zero_padding(panel: Panel) -> None:
     """Raise if sequences end in rows of zeros that cannot be measurements."""
-    parts = list(ragged.row_chunks(panel.values))
+    parts = ragged.row_chunks(panel.values)
     nonzero = np.concatenate([(panel.values[part] != 0).any(axis=1) for part in parts])
     trailing = panel.steps >= ragged.length_through_last(nonzero, panel.lengths)[panel.patients]
     if not trailing.any() or (~nonzero & ~trailing).any():
         return
-    sample = pd.DataFrame(panel.values[parts[0]][nonzero[parts[0]]])
+    first = slice(ragged.CHUNK_CELLS // max(panel.shape[2], 1))
+    sample = pd.DataFrame(panel.values[first][nonzero[first]])
     # Counts and flags can all be 0 by chance, but not often, and only ever at a sequence's end.
     by_chance = (sample == 0).any().all() and trailing.sum() < _CHANCE_ZERO_ROWS
     if (sample.nunique() > 2).any() and not by_chance:

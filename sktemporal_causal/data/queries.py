@@ -16,6 +16,9 @@ from .schema import LAST, Schema
 from .target import unpack_target
 from .treatments import align_levels
 
+# What a patient's answer and its error take to work out, however short the history.
+_ANSWER_CELLS = 200
+
 
 @dataclass(frozen=True)
 class Histories:
@@ -47,7 +50,7 @@ class Histories:
         Unless `with_last_treatment`, the treatment of each last step is not yet decided, and
         is 0 in the panel.
         """
-        for part in ragged.chunks(lengths * (self.panel.shape[2] + 8)):
+        for part in ragged.chunks(lengths * (self.panel.shape[2] + 8) + _ANSWER_CELLS):
             panel = self.panel.take(patients[part], lengths[part])
             panel = panel.replace(treatments=self._treatments(panel, with_last_treatment))
             if not self.encoded:

@@ -1,10 +1,13 @@
 """Sequences of unequal length, stored end to end as one array of rows."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 CHUNK_CELLS = 4_000_000
+# Temporary copies of this size stay in the processor's cache.
+CACHED_CELLS = 1_000_000
 
 
 def first_rows(lengths: np.ndarray) -> np.ndarray:
@@ -95,7 +98,7 @@ def chunks(sizes: np.ndarray, budget: int = CHUNK_CELLS) -> Iterator[slice]:
         yield slice(int(begin), int(end))
 
 
-def row_chunks(rows: np.ndarray) -> Iterator[slice]:
+def row_chunks(rows: Any) -> Iterator[slice]:
     """Yield slices of a (rows, d) array that are small enough for temporary copies."""
-    size = max(CHUNK_CELLS // max(rows.shape[1], 1), 1)
+    size = max(CACHED_CELLS // max(rows.shape[1], 1), 1)
     return (slice(begin, begin + size) for begin in range(0, len(rows), size))

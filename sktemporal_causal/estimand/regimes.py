@@ -170,7 +170,7 @@ class Regime:
                 given = self._ask_rule(moments)
             else:
                 given = np.broadcast_to(self.values[:, step - self.start], (n, k))
-            return lambda natural, chance: [(given, np.ones(n))]
+            return lambda natural, chance: [(given, np.broadcast_to(1.0, n))]
         choices = [policy.decide(m) for policy, m in zip(self.policies, moments, strict=True)]
 
         def options(natural: np.ndarray | None, chance: np.ndarray | None) -> Options:

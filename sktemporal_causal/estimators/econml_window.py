@@ -13,6 +13,7 @@ from ..estimand.regimes import Regime
 from ..families import Binary
 from ..features.design import distinct_columns
 from ..features.history import HistoryTable
+from ..features.matrices import Scatter
 from ..features.whitening import whitening
 from ..nuisance.assignment import Assignment
 from ..nuisance.learners import Learner
@@ -230,7 +231,7 @@ def _projection(cohort: Cohort, covariates: np.ndarray, modifiers: Any, n_steps:
     if modifiers is None:
         varying = np.eye(covariates.shape[1])[:, distinct_columns(covariates)]
         few = n_steps == 1 or varying.shape[1] <= _DYNAMIC_MODIFIERS
-        return varying if few else whitening(covariates)[:, :_DYNAMIC_MODIFIERS]
+        return varying if few else whitening(Scatter.of(covariates))[:, :_DYNAMIC_MODIFIERS]
     names, chosen = cohort.panel.feature_names + cohort.panel.static_names, []
     for wanted in [modifiers] if isinstance(modifiers, str) else modifiers:
         found = [j for j, name in enumerate(names) if wanted in (name, name.partition("=")[0])]

@@ -1,8 +1,11 @@
 """A design matrix, with what a learner may want to know about its columns."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+
+from ..data import ragged
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class Design:
             return replace(self, values=self.values.T.take(rows, axis=1).T)
         return self if rows.all() else replace(self, values=self.values.T.compress(rows, axis=1).T)
 
+    @cached_property
+    def distinct(self) -> np.ndarray:
+        """The `distinct_columns`."""
+        return distinct_columns(self.values)
+
+    @cached_property
+    def scales(self) -> np.ndarray:
+        """The `column_scales`."""
+        return column_scales(self.values)
+
     @classmethod
     def stack(cls, parts: list[tuple[np.ndarray, bool]]) -> "Design":
         """Join (block of shape (m, width), whether it holds modifiers) pairs."""
@@ -53,13 +66,26 @@ class Design:
 
     def with_block(self, block: np.ndarray, modifies: bool = False, kept: bool = False) -> "Design":
         """Return the design with further columns (m, width)."""
-        width = block.shape[1]
+        return self.with_blocks([(block, modifies, kept)])
+
+    def with_blocks(self, parts: list[tuple[np.ndarray, bool, bool]]) -> "Design":
+        """Return the design with several (block, modifies, kept), at the cost of one copy."""
+        blocks, modifies, kept = zip(*parts, strict=True)
+        numbers = np.repeat(np.arange(len(parts)), [block.shape[1] for block in blocks])
         return Design(
-            Design.stack([(self.values, False), (block, False)]).values,
-            np.append(self.blocks, np.full(width, self.blocks.max(initial=0) + 1)),
-            np.append(self.modifiers, np.full(width, modifies)),
-            np.append(self.kept, np.full(width, kept)),
+            Design.stack([(block, False) for block in (self.values, *blocks)]).values,
+            np.append(self.blocks, self.blocks.max(initial=0) + 1 + numbers),
+            np.append(self.modifiers, np.array(modifies)[numbers]),
+            np.append(self.kept, np.array(kept)[numbers]),
         )
+
+
+def column_scales(X: np.ndarray) -> np.ndarray:
+    """Return the mean and the standard deviation of each column of X (m, p), shape (2, p)."""
+    scales = np.empty((2, X.shape[1]), np.float32)
+    for part in ragged.row_chunks(X.T):
+        scales[:, part] = X[:, part].mean(axis=0), X[:, part].std(axis=0)
+    return scales
 
 
 def distinct_columns(X: np.ndarray) -> np.ndarray:

@@ -1,13 +1,13 @@
 """A fixed-width summary of each patient's history at a step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..data import Panel, ragged
 from ..data.cohort import Cohort
 from .design import Design
-from .summary import Records
+from .summary import ObservedSummary, Records
 
 CHART_LAGS = 2
 TREATMENT_LAGS = 12
@@ -122,26 +122,39 @@ class HistoryTable(Records):
 
     def __init__(self, features: HistoryFeatures, panel: Panel, dtype: type = np.float32) -> None:
         assert panel.treatments is not None
-        chart: np.ndarray = np.empty(panel.values.shape, dtype)
-        for part in ragged.row_chunks(chart):
-            chart[part] = features.chart.transform(panel.values[part])
-        self.features, self.missing = features, np.isnan(chart)
-        self.filled = np.nan_to_num(ragged.carry_forward(chart, panel.lengths), copy=False)
+        self.features, self.filled = features, np.empty(panel.values.shape, dtype)
+        for part in ragged.row_chunks(self.filled):
+            self.filled[part] = features.chart.transform(panel.values[part])
+        self.missing = np.isnan(self.filled)
+        if self.missing.any():
+            self.filled = ragged.carry_forward(self.filled, panel.lengths)
+            self.filled[np.isnan(self.filled)] = 0
+        else:
+            self.missing = np.broadcast_to(False, self.filled.shape)
         self.static = features.static_values(panel)
         series = {"covariates": self.filled, "missing": self.missing, "static": self.static}
         super().__init__(panel.lengths, series | features.treatment_series(panel.treatments, dtype))
         self.treatments = self.series["treatments"]
-        self._clock = self.steps[:, None].astype(float)
+        self._clock = self.steps[:, None]
         if panel.times is not None:
             self._clock = np.column_stack([self.steps, np.log(panel.gaps), panel.times])
 
     def at(self, rows: np.ndarray) -> Design:
         """Return the summaries at `rows`, made before their own treatments were given."""
-        features, summary = self.features, self.summary(rows)
+        # One step's sums are cheap to add up anew, which spares a large cohort two more tables.
+        keep_totals = len(rows) > len(self.lengths) or self.filled.size <= ragged.CHUNK_CELLS
+        design = self._design(self.summary(rows[:1], keep_totals))
+        values = np.empty((len(rows), design.values.shape[1]), np.float32, order="F")
+        for part in ragged.row_chunks(values):
+            values[part] = self._design(self.summary(rows[part], keep_totals)).values
+        return replace(design, values=values)
+
+    def _design(self, summary: ObservedSummary) -> Design:
+        features, rows = self.features, summary.rows
         read, depth = summary.read, features.depth
         now, static = read(("covariates", 0)), read(("static", 0))
         parts = [(now, True), (static, True), (self._clock[rows], True)]
-        parts.append((read(("missing", 0))[:, features.sometimes_missing], False))
+        parts.append((read(("missing", 0), np.flatnonzero(features.sometimes_missing)), False))
         if depth > 0:
             total, seen = read(("treatments", "sum")), np.float32(summary.steps[:, None] + 1)
             lags = [read(("treatments", lag + 1)) for lag in range(min(depth, TREATMENT_LAGS))]

@@ -9,8 +9,9 @@ import copy
 import numpy as np
 
 from ..data.cohort import Cohort
-from ..features.whitening import whitening
 from .history import HistoryFeatures
+from .matrices import Matrix, Scatter, side_by_side
+from .whitening import whitening
 
 _MOST_AXES = 4
 _MOST_ROWS, _MOST_VALUES = 30_000, 8_000_000
@@ -30,17 +31,18 @@ def with_state(features: HistoryFeatures, cohort: Cohort) -> HistoryFeatures:
     rows = np.flatnonzero(table.steps > 0)[: _MOST_VALUES // width] - 1
     if len(rows) < _ROWS_PER_COLUMN * width or not table.filled.any():
         return features
-    past = np.hstack([table.at(rows).values, table.treatments[rows]])
+    past = side_by_side(table.at(rows).values, table.treatments[rows])
     features = copy.copy(features)
     # The step's own treatment is adjusted for, but is no part of the state before it.
     features.state = _canonical_axes(past, table.filled[rows + 1])[:width]
     return features
 
 
-def _canonical_axes(past: np.ndarray, future: np.ndarray) -> np.ndarray:
+def _canonical_axes(past: Matrix, future: np.ndarray) -> np.ndarray:
     """Return the combinations (p, r) of `past` (m, p) that clearly correlate with `future`."""
-    to_past, to_future = whitening(past), whitening(future)
-    covariance = to_past.T @ (past.T @ (future - future.mean(axis=0))) / len(past)
+    scatter = Scatter.of(past, target=future)
+    to_past, to_future = whitening(scatter), whitening(Scatter.of(future))
+    covariance = to_past.T @ scatter.cross / len(past)
     axes, correlation, _ = np.linalg.svd(covariance @ to_future, full_matrices=False)
     chance = np.sqrt(np.array([to_past.shape[1], to_future.shape[1]]) / len(past)).sum()
     axes = axes[:, (correlation > 1.5 * chance) & (correlation < _HIGHEST_CORRELATION)]

@@ -22,6 +22,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ..data import ragged
 
@@ -84,9 +85,12 @@ class Records:
         self.patients = np.repeat(np.arange(len(lengths)), lengths)
         self._totals: dict[Feature, np.ndarray] = {}
 
-    def summary(self, rows: np.ndarray) -> "ObservedSummary":
-        """Return the summary at `rows`."""
-        return ObservedSummary(self, rows, self.steps[rows])
+    def summary(self, rows: np.ndarray, keep_totals: bool = True) -> "ObservedSummary":
+        """Return the summary at `rows`.
+
+        A kept total is as large as its series. Without, each read goes through all earlier steps.
+        """
+        return ObservedSummary(self, rows, self.steps[rows], keep_totals)
 
     def total(self, series: str, operation: str) -> np.ndarray:
         """Return "sum" or "recent" at every row, shape (rows, columns)."""
@@ -98,6 +102,15 @@ class Records:
             self._totals[series, operation] = total
         return self._totals[series, operation]
 
+    def sum_before(self, series: str, rows: np.ndarray) -> np.ndarray:
+        """Return "sum" at `rows` alone, shape (m, columns)."""
+        steps, exposure = self.steps[rows], series == "exposure"
+        values = self.series["covariates" if exposure else series]
+        earlier = ragged.leading_rows(rows - steps, steps)
+        counts = self.series["treated"][earlier, 0] if exposure else np.ones(len(earlier))
+        layout = counts.astype(values.dtype), earlier, np.append(0, np.cumsum(steps))
+        return sparse.csr_array(layout, (len(rows), len(values))) @ values
+
 
 @dataclass(frozen=True)
 class ObservedSummary(Summary):
@@ -106,9 +119,12 @@ class ObservedSummary(Summary):
     records: Records
     rows: np.ndarray
     steps: np.ndarray
+    keep_totals: bool
 
     def _stored(self, series: str, operation: int | str, columns: Any) -> np.ndarray:
         records, rows = self.records, self.rows
+        if operation == "sum" and not self.keep_totals:
+            return records.sum_before(series, rows)[:, columns]
         if operation in _DECAY:
             values = records.total(series, str(operation))
         elif series == "static":
@@ -116,7 +132,10 @@ class ObservedSummary(Summary):
         else:
             back = self.steps if operation == "first" else np.minimum(int(operation), self.steps)
             values, rows = records.series[series], rows - back
-        values = values[rows if isinstance(columns, slice) else rows[:, None], columns]
+        if columns is _ALL and values.flags.c_contiguous:
+            values = values.take(rows, axis=0)
+        else:
+            values = values[rows if isinstance(columns, slice) else rows[:, None], columns]
         if isinstance(operation, int) and operation and series != "covariates":
             return values * (self.steps >= operation)[:, None]
         return values

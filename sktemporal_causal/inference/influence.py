@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from ..data import ragged
 from ..families import Family
 from ..features.design import Design
+from ..features.matrices import LazyMatrix, Scatter, by_rows, side_by_side
 from ..features.whitening import whitening
 
 _PATIENTS_PER_AXIS, _MOST_AXES, _MOST_COLUMNS = 20, 100, 300
@@ -112,26 +114,30 @@ class Differences:
         `weights` holds their shares in the targeted mean, and their precisions.
         """
         columns, m = _columns(design, fitted), len(design)
-        centre = np.average(columns, axis=0, weights=weights[0])
-        to_axes = whitening(columns[:, :-1])[:, : min(m // _PATIENTS_PER_AXIS + 1, _MOST_AXES)]
-        to_axes = np.pad(to_axes, ((0, 1), (0, 0)))
+        plain = Scatter.of(columns, target=weights[0] / weights[0].sum())
+        centre, to_axes = plain.centre + plain.cross, whitening(plain.first(columns.shape[1] - 1))
+        to_axes = np.pad(to_axes[:, : most_axes(m) - 1], ((0, 1), (0, 0)))
         # The last axis is what is not linear in the answers.
-        axes = np.column_stack([np.ones(m), (columns - columns.mean(axis=0)) @ to_axes])
-        curve = np.append(np.zeros(len(centre) - 1), 1) - to_axes @ (fitted @ axes[:, 1:] / m)
+        curve = np.append(np.zeros(len(centre) - 1), 1) - to_axes @ (plain.gram[-1] @ to_axes / m)
         if (spread := (columns @ curve).std()) > 1e-4 * fitted.std() > 1e-9 * np.abs(fitted).max():
             to_axes = np.column_stack([to_axes, curve / spread])
-        axes = np.column_stack([np.ones(m), (columns - centre) @ to_axes])
-        weighted = axes * (weights[0] * weights[1])[:, None]
-        regress = (np.linalg.pinv(weighted.T @ axes, hermitian=True) @ weighted.T)[1:]
-        noise = (cluster_sums(regress.T * error[:, None], clusters) ** 2).sum(axis=0) + 1e-300
-        left_out, used = (regress @ error) ** 2, (regress @ fitted) ** 2
+        weight = weights[0] * weights[1]
+        sums = Scatter.of(columns, weight, weight[:, None] * np.column_stack([error, fitted]))
+        to_slopes = to_axes @ np.linalg.pinv(to_axes.T @ sums.gram @ to_axes, hermitian=True)
+        left_out, used = (sums.cross.T @ to_slopes) ** 2
+        weighted = (weight * error)[:, None]
+        terms = LazyMatrix(
+            (m, to_axes.shape[1]), lambda r: (columns[r] - sums.centre) @ to_slopes * weighted[r]
+        )
+        noise = _squared_sums(terms, clusters) + 1e-300
         share = _signal_share((left_out / noise).sum(), len(noise))
         size = used + noise * share / (1 - share)
         return cls(centre, to_axes, np.sqrt(noise * (size / (size + noise)) + share**2 * left_out))
 
     def loadings(self, design: Design, answers: np.ndarray) -> np.ndarray:
         """Return L of shape (n, q), with ``L @ L.T`` the covariance of this part of the error."""
-        return (_columns(design, answers) - self.centre) @ self.to_axes * self.stderr
+        columns = _columns(design, answers)
+        return by_rows(columns, lambda r: (columns[r] - self.centre) @ self.to_axes * self.stderr)
 
 
 def most_axes(n_patients: int) -> int:
@@ -139,9 +145,21 @@ def most_axes(n_patients: int) -> int:
     return min(n_patients // _PATIENTS_PER_AXIS + 1, _MOST_AXES) + 1
 
 
-def _columns(design: Design, answers: np.ndarray) -> np.ndarray:
+def _columns(design: Design, answers: np.ndarray) -> LazyMatrix:
     modifiers = np.flatnonzero(design.modifiers)[:_MOST_COLUMNS]
-    return np.column_stack([design.values[:, modifiers], answers])
+    shape = len(design), len(modifiers)
+    return side_by_side(LazyMatrix(shape, lambda r: design.values[r, modifiers]), answers[:, None])
+
+
+def _squared_sums(terms: LazyMatrix, clusters: np.ndarray | None) -> np.ndarray:
+    """Return the sum over clusters of the squared sums of their terms (m, q), shape (q,)."""
+    if clusters is None:
+        return np.sum([(terms[rows] ** 2).sum(axis=0) for rows in ragged.row_chunks(terms)], axis=0)
+    sums = np.zeros((clusters.max() + 1, terms.shape[1]))
+    for rows in ragged.row_chunks(terms):
+        found = cluster_sums(terms[rows], clusters[rows])
+        sums[: len(found)] += found
+    return (sums**2).sum(axis=0)
 
 
 def _signal_share(chi_squared: float, dof: int) -> float:

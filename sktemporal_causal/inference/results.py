@@ -164,7 +164,8 @@ class EffectInference(_Estimate):
         point, inside = np.nan_to_num(self.point_estimate), shares > 0
         clusters = None if self.clusters is None else pd.factorize(self.clusters)[0]
         sampling = cluster_sums(shares * (point - shares @ point), clusters)
-        return shares[inside] @ self.loadings[inside], sampling
+        some = slice(None) if inside.all() else inside
+        return shares[some] @ self.loadings[some], sampling
 
     def population_summary(
         self,

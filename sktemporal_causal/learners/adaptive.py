@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
-from scipy.special import expit
 
 from ..features.design import Design, distinct_columns
+from ..features.matrices import Matrix
 from .boosting import Boosting, boost
 from .linear import LinearFit, fit_linear
 from .search import Block, Search, spline
@@ -46,18 +46,15 @@ class AdaptiveRegression:
 
     def columns(
         self, design: Design, treatments: np.ndarray, boosted: np.ndarray | None = None
-    ) -> np.ndarray:
+    ) -> Matrix:
         """Evaluate the terms, shape (m, coefficients). `boosted` (m,) stands for the trees."""
-        columns = Variables(design, treatments, self.scaling).matrix(self.terms)
-        if self.boosting is None:
-            return columns
-        boosted = self.boosting.predict(design.values) if boosted is None else boosted
-        return np.column_stack([columns, boosted])
+        if self.boosting is not None and boosted is None:
+            boosted = self.boosting.predict(design.values)
+        return Variables(design, treatments, self.scaling).matrix(self.terms, boosted)
 
-    def mean(self, columns: np.ndarray, shift: np.ndarray | float = 0.0) -> np.ndarray:
-        """Return the mean outcome (m,), after a `shift` of the linear predictor."""
-        index = columns @ self.linear.coef + self.linear.intercept + shift
-        return expit(index) if self.linear.logistic else index
+    def index(self, columns: Matrix) -> np.ndarray:
+        """Return the linear predictor (m,) of `columns`."""
+        return columns @ self.linear.coef + self.linear.intercept
 
     def slopes(self, p: int, treatment: int | None = None) -> np.ndarray:
         """Return the slopes (p,) on the design's columns, or those of a treatment's effect."""
@@ -70,7 +67,7 @@ class AdaptiveRegression:
 
     def predict(self, design: Design, treatments: np.ndarray) -> np.ndarray:
         """Return the mean outcome for histories (m, p) and treatments (m, q), shape (m,)."""
-        return self.mean(self.columns(design, treatments))
+        return self.linear.mean(self.index(self.columns(design, treatments)))
 
 
 def fit_adaptive(
@@ -125,7 +122,7 @@ class _Fit:
         self.p = design.values.shape[1]
         self.variables = Variables(design, treatments, Scaling.fit(design, treatments))
         given = [Factor(self.p + int(j)) for j in distinct_columns(treatments)]
-        varying = distinct_columns(design.values)
+        varying = design.distinct
         self.modifiers = varying[design.modifiers[varying]]
         self.kept: list[Term] = [(a,) for a in given]
         self.kept += [(Factor(int(j)),) for j in varying[design.kept[varying]]]
@@ -161,10 +158,8 @@ class _Fit:
         offers = dict.fromkeys(self.kept, (-1, 0.0))
         for number, block in enumerate(self.blocks):
             offers |= {term: (number, block.price) for term in block.terms if term not in offers}
-        self.terms, X = list(offers), self.variables.matrix(list(offers))
-        described = list(offers.values())
-        if boosted is not None:
-            X, described = np.column_stack([X, boosted]), [*described, (-1, 0.0)]
+        self.terms, X = list(offers), self.variables.matrix(list(offers), boosted)
+        described = [*offers.values(), *[(-1, 0.0)] * (boosted is not None)]
         numbers, prices = np.reshape(described, (-1, 2)).T
         self.linear = fit_linear(
             X,

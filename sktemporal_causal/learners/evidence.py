@@ -17,6 +17,8 @@ _MAX_SWEEPS = 4
 _NEGLIGIBLE_GAIN = 0.05
 _LEAST_INFORMATION = 1e-10
 _TINY = 1e-12
+# What a move may multiply a block's variance by.
+_BLOCK_FACTORS = np.append(np.geomspace(1e-2, 1e4, 37), 0.0)
 
 
 @dataclass
@@ -128,7 +130,7 @@ class Prior:
             spectrum, axes = linalg.eigh(block, check_finite=False, driver="evd")
             score = slope[group] @ axes
             centre = now if now > 0 else len(group) / trace
-            options = np.append(centre * np.geomspace(1e-2, 1e4, 37), 0.0).clip(max=self.largest)
+            options = (centre * _BLOCK_FACTORS).clip(max=self.largest)
             change = options[:, None] - now
             spread = np.maximum(1 + change * spectrum, _TINY)
             gain = (score**2 * change / spread - np.log(spread)).sum(axis=1) / 2

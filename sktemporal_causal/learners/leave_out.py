@@ -5,7 +5,9 @@ import copy
 import numpy as np
 
 from ..features.design import Design
+from ..features.matrices import LazyMatrix, Matrix, Scatter, by_rows
 from .adaptive import AdaptiveRegression
+from .terms import Variables
 
 # Clusters are left out in at most this many groups, each of which costs a small linear system.
 _MOST_FOLDS = 50
@@ -39,37 +41,49 @@ class LeaveOut:
         groups: np.ndarray | None,
         boosted: np.ndarray | None,
     ) -> None:
-        self.model, self._given, self._boosted = model, treatments, boosted
+        self.model, self.given, self._boosted = model, treatments, boosted
         fit, X = model.linear, model.columns(design, treatments, boosted)
-        mean, weight = model.mean(X), weight / weight[weight > 0].mean() / fit.noise
+        self._fitted, p = model.index(X), design.values.shape[1]
+        mean, weight = fit.mean(self._fitted), weight / weight[weight > 0].mean() / fit.noise
         curvature = weight * (mean * (1 - mean) if fit.logistic else 1)
-        score, p = weight * np.nan_to_num(y - mean), design.values.shape[1]
-        self._is_mean = np.zeros(X.shape[1], dtype=bool)
-        self._is_mean[: len(model.terms)] = [
+        score, sums = weight * np.nan_to_num(y - mean), Scatter.of(X, curvature)
+        is_mean = np.zeros(X.shape[1], dtype=bool)
+        is_mean[: len(model.terms)] = [
             len(term) == 1 and term[0].variable >= p and term[0].shape == "linear"
             for term in model.terms
         ]
-        means = np.column_stack([np.ones(len(X)), X[:, self._is_mean]])
-        weighted = means.T * curvature
-        self._projection = np.linalg.lstsq(weighted @ means, weighted @ X[:, ~self._is_mean])[0]
-        self._root = np.sqrt(fit.variance[~self._is_mean])
-        slopes = self._slopes(X)
-        precision = (slopes.T * curvature) @ slopes + np.eye(slopes.shape[1])
-        self._folds = None
+        self._treated = np.flatnonzero([max(term).variable >= p for term in model.terms])
+        # To the penalised columns, less their treatment means, in units of their priors.
+        to_slopes, linked = np.eye(len(is_mean))[:, ~is_mean], sums.gram[is_mean]
+        to_slopes[is_mean] = -np.linalg.lstsq(linked[:, is_mean], linked[:, ~is_mean])[0]
+        to_slopes *= np.sqrt(fit.variance[~is_mean])
+        precision = to_slopes.T @ sums.gram @ to_slopes + np.eye(to_slopes.shape[1])
+        self._centre, self._folds, self._leaves_out = sums.centre, None, True
         if groups is None:
-            self._covariance = np.linalg.inv(precision)
-            reach = np.vecdot(slopes @ self._covariance, slopes)
+            covariance = to_slopes @ np.linalg.solve(precision, to_slopes.T)
+            centred = self._centred(X)
+            reach = by_rows(X, lambda rows: _row_products(Z := centred[rows], covariance, Z))
             self._pull = score / np.maximum(1 - curvature * reach, 1e-3)
-            shift = -reach * self._pull
+            self._moves, shift = covariance[:, self._treated], -reach * self._pull
         else:
             self._folds = np.unique(groups, return_inverse=True)[1] % _MOST_FOLDS
-            self._moves = np.empty((self._folds.max() + 1, slopes.shape[1]))
-            for fold, move in enumerate(self._moves):
-                own = self._folds == fold
-                rest = precision - (slopes[own].T * curvature[own]) @ slopes[own]
-                move[:] = np.linalg.solve(rest, score[own] @ slopes[own])
-            shift = -np.vecdot(slopes, self._moves[self._folds])
-        self.factual, self._fitted, self._leaves_out = model.mean(X, shift), mean, True
+            shift, moves = np.empty(len(X)), []
+            for fold in range(self._folds.max() + 1):
+                own = np.flatnonzero(self._folds == fold)
+                trees = None if boosted is None else boosted[own]
+                columns = self._centred(model.columns(design[own], treatments[own], trees))
+                theirs = Scatter.of(columns, curvature[own], score[own])
+                rest = precision - to_slopes.T @ theirs.about(0) @ to_slopes
+                slope = (theirs.cross + theirs.centre * score[own].sum()) @ to_slopes
+                moves.append(to_slopes @ np.linalg.solve(rest, slope))
+                shift[own] = -(columns @ moves[-1])
+            self._moves = np.array(moves)[:, self._treated]
+        self._index = self._fitted + shift
+
+    @property
+    def factual(self) -> np.ndarray:
+        """The held-out mean under the treatments that were given, shape (m,)."""
+        return self.model.linear.mean(self._index.copy())
 
     @property
     def as_feature(self) -> "LeaveOut":
@@ -79,27 +93,35 @@ class LeaveOut:
         that reads it beside the covariates could work that residual out, and so see the outcome.
         """
         other = copy.copy(self)
-        other.factual, other._leaves_out = self._fitted, False
+        other._index, other._leaves_out = self._fitted, False
         return other
 
-    def _slopes(self, X: np.ndarray) -> np.ndarray:
-        """Return the penalised columns, less their treatment means, in units of their priors."""
-        centred = X[:, ~self._is_mean] - X[:, self._is_mean] @ self._projection[1:]
-        return (centred - self._projection[0]) * self._root
+    def _centred(self, X: Matrix) -> LazyMatrix:
+        return LazyMatrix((len(X), X.shape[1]), lambda rows: X[rows] - self._centre)
 
     def predict(self, design: Design, treatments: np.ndarray) -> np.ndarray:
         """Return the held-out mean of the same m rows under other treatments, shape (m,)."""
-        mean, rows = self.factual.copy(), (treatments != self._given).any(axis=1)
-        if not rows.any():
-            return mean
-        design, boosted = design[rows], None if self._boosted is None else self._boosted[rows]
-        X = self.model.columns(design, treatments[rows], boosted)
-        if not self._leaves_out:
-            moves = np.zeros(1)
-        elif self._folds is None:
-            own = self._slopes(self.model.columns(design, self._given[rows], boosted))
-            moves = own @ self._covariance * self._pull[rows, None]
-        else:
-            moves = self._moves[self._folds[rows]]
-        mean[rows] = self.model.mean(X, -(self._slopes(X) * moves).sum(axis=1))
-        return mean
+        if np.array_equal(treatments, self.given) or not len(self._treated):
+            return self.factual
+        # Only the terms with a treatment in them change.
+        model, terms = self.model, [self.model.terms[j] for j in self._treated]
+        given, other = (Variables(design, a, model.scaling) for a in (self.given, treatments))
+        before, after = given.matrix(terms), other.matrix(terms)
+        by_row = self._leaves_out and self._folds is None
+        own = self._centred(given.matrix(model.terms, self._boosted)) if by_row else before
+
+        def change(rows: slice) -> np.ndarray:
+            gap = after[rows] - before[rows]
+            found = gap @ model.linear.coef[self._treated]
+            if by_row:
+                found -= _row_products(own[rows], self._moves, gap) * self._pull[rows]
+            elif self._leaves_out and self._folds is not None:
+                found -= np.einsum("ij,ij->i", gap, self._moves[self._folds[rows]])
+            return found
+
+        return model.linear.mean(self._index + by_rows(own, change))
+
+
+def _row_products(left: np.ndarray, middle: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return the diagonal (m,) of ``left @ middle @ right.T``, for matrices stored by column."""
+    return np.einsum("ji,ji->i", middle.T @ left.T, right.T)

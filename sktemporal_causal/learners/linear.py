@@ -6,7 +6,7 @@ import numpy as np
 from scipy import linalg
 from scipy.special import expit, log_expit, logit
 
-from ..data import ragged
+from ..features.matrices import Matrix, Scatter
 from .evidence import Posterior, Prior
 
 # Iterated regressions meet targets without noise; this floor keeps their algebra well posed.
@@ -46,43 +46,52 @@ class LinearFit:
         """The linear predictor where all columns are 0."""
         return float(self.level - self.centre @ self.coef)
 
-    def index(self, X: np.ndarray) -> np.ndarray:
+    def index(self, X: Matrix) -> np.ndarray:
         """Return the linear predictor for X of shape (m, p)."""
         return X[:, self.active] @ self.coef + self.intercept
 
-    def predict(self, X: np.ndarray) -> np.ndarray:
+    def mean(self, index: np.ndarray) -> np.ndarray:
+        """Return the mean outcome for a linear predictor (m,)."""
+        return expit(index) if self.logistic else index
+
+    def predict(self, X: Matrix) -> np.ndarray:
         """Return the mean outcome for X of shape (m, p)."""
-        return expit(self.index(X)) if self.logistic else self.index(X)
+        return self.mean(self.index(X))
 
     def refit(
-        self, columns: np.ndarray, y: np.ndarray, weight: np.ndarray, steps: int = 1
+        self, columns: Matrix, y: np.ndarray, weight: np.ndarray, steps: int = 1
     ) -> "LinearFit":
         """Take Newton steps on new values (m, q) of the active columns, under the same prior."""
-        X = np.column_stack([columns, np.ones(len(y))])
-        X[:, :-1] -= self.centre
         coef, precision = np.append(self.coef, self.level), np.append(1 / self.variance, 1e-9)
+        index = columns @ self.coef + self.intercept
 
-        def loss(coef: np.ndarray) -> float:
-            misfit = weight @ _deviance(X @ coef, y, self.logistic)
+        def loss(coef: np.ndarray, index: np.ndarray) -> float:
+            misfit = weight @ _deviance(index, y, self.logistic)
             return misfit / self.noise + precision @ coef**2 / 2
 
+        now = loss(coef, index)
         for _ in range(steps):
-            mean = expit(X @ coef) if self.logistic else X @ coef
+            mean = self.mean(index)
             curvature = weight * (mean * (1 - mean) if self.logistic else 1 / self.noise)
-            slope = X.T @ (weight * (y - mean)) / self.noise - precision * coef
-            scaled = (X[part] * np.sqrt(curvature[part, None]) for part in ragged.row_chunks(X))
-            step = np.linalg.solve(sum((s.T @ s for s in scaled), np.diag(precision)), slope)
-            before = loss(coef)
-            while loss(coef + step) > before + 1e-6:
-                step /= 2
-            coef = coef + step
+            score = weight * (y - mean) / self.noise
+            sums = Scatter.of(columns, curvature, score)
+            # The last coefficient is the level at `centre`, and not where these sums are centred.
+            offset = np.append(sums.centre - self.centre, 1)
+            slope = np.append(sums.cross, 0) + score.sum() * offset - precision * coef
+            gram = np.diag(precision) + sums.total * np.outer(offset, offset)
+            gram[:-1, :-1] += sums.gram
+            step = np.linalg.solve(gram, slope)
+            change, before = columns @ step[:-1] + (step[-1] - self.centre @ step[:-1]), now
+            while (now := loss(coef + step, index + change)) > before + 1e-6:
+                step, change = step / 2, change / 2
+            coef, index = coef + step, index + change
             if step @ slope < 0.1:
                 break
         return replace(self, coef=coef[:-1], level=float(coef[-1]))
 
 
 def fit_linear(
-    X: np.ndarray,
+    X: Matrix,
     y: np.ndarray,
     blocks: np.ndarray,
     *,
@@ -95,7 +104,7 @@ def fit_linear(
 
     Parameters
     ----------
-    X : ndarray of shape (m, p)
+    X : ndarray or LazyMatrix of shape (m, p)
     y : ndarray of shape (m,)
         With a mean between 0 and 1 if `logistic`.
     blocks : ndarray of shape (p,)
@@ -113,7 +122,7 @@ def fit_linear(
     if spread <= (1e-12 * level) ** 2:
         none = np.empty(0)
         return LinearFit(none.astype(int), none, none, none, level, 1.0, 0.0, False)
-    moments = Moments(X, weight)
+    moments = Moments(X, weight, y - level)
     kept = np.zeros(X.shape[1], dtype=bool) if kept is None else kept
     widest = _KEPT_VARIANCE * (1.0 if logistic else spread)
     prior = Prior(blocks[moments.varying], widest * kept[moments.varying], widest)
@@ -121,33 +130,24 @@ def fit_linear(
         prior.price = np.maximum(prior.price + surcharge[moments.varying], 0)
     if logistic and 0 < level < 1:
         return _fit_logistic(X, y, weight, moments, prior, level)
-    return fit_from_moments(moments, moments.cross(y - level), level, spread, prior)
+    return fit_from_moments(moments, level, spread, prior)
 
 
 class Moments:
-    """The weighted correlation sums of the columns of X that vary."""
+    """The weighted correlation sums of the columns of X that vary, and their sums times y."""
 
-    def __init__(self, X: np.ndarray, weight: np.ndarray, scale: np.ndarray | None = None) -> None:
-        self.size = len(X)
-        self.centre = weight @ X / weight.sum()
-        self._X, self._weight = X, weight
-        gram = np.zeros((X.shape[1],) * 2)
-        for part in ragged.row_chunks(X):
-            centred = X[part] - self.centre
-            centred *= np.sqrt(weight[part, None])
-            gram += centred.T @ centred
+    def __init__(
+        self, X: Matrix, weight: np.ndarray, y: np.ndarray, scale: np.ndarray | None = None
+    ) -> None:
+        sums = Scatter.of(X, weight, weight * y)
+        self.size, self.centre, gram = len(X), sums.centre, sums.gram
         if scale is None:
             scale = np.sqrt(gram.diagonal() / len(X))
             scale = np.where(scale > 1e-9 * (np.abs(self.centre) + 1e-3), scale, 0.0)
         self.scale, self.varying = scale, np.flatnonzero(scale > 0)
         used = scale[self.varying]
         self.gram = gram[np.ix_(self.varying, self.varying)] / used / used[:, None]
-
-    def cross(self, y: np.ndarray) -> np.ndarray:
-        """Return the weighted sums of each varying, standardised column times y (m,) or (m, q)."""
-        weighted = y.T * self._weight
-        sums = weighted @ self._X - weighted.sum(axis=-1, keepdims=True) * self.centre
-        return sums[..., self.varying] / self.scale[self.varying]
+        self.cross = sums.cross[self.varying] / used
 
     def to_fit(
         self, prior: Prior, found: Posterior, level: float, noise: float, logistic: bool
@@ -160,11 +160,9 @@ class Moments:
         return LinearFit(active, coef, variance, centre, level, noise, found.evidence, logistic)
 
 
-def fit_from_moments(
-    moments: Moments, cross: np.ndarray, level: float, spread: float, prior: Prior
-) -> LinearFit:
-    """Fit a linear model to a target with the given cross sums, mean and variance."""
-    gram, m = moments.gram, moments.size
+def fit_from_moments(moments: Moments, level: float, spread: float, prior: Prior) -> LinearFit:
+    """Fit a linear model to a target with the given mean and variance."""
+    gram, cross, m = moments.gram, moments.cross, moments.size
     noise = spread
     for _ in range(6):
         # Each term lowers the noise, which lets in the next: few rows would end up interpolated.
@@ -185,7 +183,7 @@ def fit_from_moments(
 
 
 def _fit_logistic(
-    X: np.ndarray, y: np.ndarray, weight: np.ndarray, moments: Moments, prior: Prior, rate: float
+    X: Matrix, y: np.ndarray, weight: np.ndarray, moments: Moments, prior: Prior, rate: float
 ) -> LinearFit:
     """Alternate between choosing terms under the Laplace approximation and fitting them."""
     scale = moments.scale
@@ -198,10 +196,8 @@ def _fit_logistic(
         if fractional:
             noise = max(float(weight @ (y - mean) ** 2 / (weight @ slope)), 10 * _LEAST_NOISE)
         if sweep:
-            moments = Moments(X, weight * slope, scale)
-            gram, cross = moments.gram, moments.cross(index + (y - mean) / slope)
-        else:
-            gram, cross = moments.gram * slope[0], moments.cross(y - mean)
+            moments = Moments(X, weight * slope, index + (y - mean) / slope, scale)
+        gram, cross = moments.gram * (1 if sweep else slope[0]), moments.cross
         before = prior.variance > 0
         if len(cross):
             prior.improve(gram / noise, cross / noise)
@@ -214,9 +210,10 @@ def _fit_logistic(
         mean = expit(index)
         if np.array_equal(before, prior.variance > 0):
             break
-    scaled = (X[:, fit.active] - fit.centre) * np.sqrt(weight * mean * (1 - mean))[:, None]
-    scaled *= np.sqrt(fit.variance / noise)
-    volume = np.log(np.diag(linalg.cholesky(scaled.T @ scaled + np.eye(len(fit.active))))).sum()
+    sums = Scatter.of(X[:, fit.active], weight * mean * (1 - mean))
+    root = np.sqrt(fit.variance / noise)
+    scaled = sums.about(fit.centre) * root * root[:, None]
+    volume = np.log(np.diag(linalg.cholesky(scaled + np.eye(len(root))))).sum()
     misfit = weight @ _deviance(index, y, True) / noise + (fit.coef**2 / fit.variance).sum() / 2
     return replace(fit, evidence=float(-misfit - volume - prior.paid))
 

@@ -1,5 +1,6 @@
 """Score tests that find, in a dictionary too large to fit, the terms that residuals ask for."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,8 @@ _PROBES = ("valley", "sigmoid")
 _MOST_COLUMNS, _MOST_CURVES, _MOST_PRODUCTS, _MOST_ADDITIVE = 50, 6, 16, 40
 # A variable with no more values than this gets a step between each two, and no spline.
 FEW_VALUES = 8
+# A test makes many quick passes over its candidates, so they should stay in the nearest cache.
+_CELLS_AT_ONCE = 100_000
 
 
 @dataclass(frozen=True)
@@ -49,21 +52,24 @@ class Search:
 
     def __init__(self, variables: Variables, multipliers: list[Term], residual: np.ndarray) -> None:
         self.variables, self.multipliers = variables, [(), *multipliers]
-        factors = variables.matrix(multipliers).T
+        factors = variables.matrix(multipliers)[:].T
         signals = np.vstack([residual, residual * (factors - factors.mean(axis=1, keepdims=True))])
         signals -= signals.mean(axis=1, keepdims=True)
         self.signals = (signals / residual.std()).astype(np.float32)
+        self._squares = self.signals**2
+
+    def _in_parts(self, columns: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield a few standardised columns at a time, as rows of shape (c, m)."""
+        parts = ragged.chunks(np.full(len(columns), len(self.variables)), _CELLS_AT_ONCE)
+        return (self.variables.standardised(columns[part]) for part in parts)
 
     def _chi_squared(self, centred: np.ndarray) -> np.ndarray:
         """Test candidates (c, m) with every multiplier, shape (multipliers, c)."""
-        return (self.signals @ centred.T) ** 2 / (self.signals**2 @ (centred**2).T + 1e-3)
+        return (self.signals @ centred.T) ** 2 / (self._squares @ (centred**2).T + 1e-3)
 
     def columns(self, columns: np.ndarray, modifiers: np.ndarray) -> list[Block]:
         """Find single columns, and those among them that `modifiers` flags times a treatment."""
-        parts = ragged.chunks(np.full(len(columns), self.signals.shape[1]))
-        scores = np.hstack(
-            [self._chi_squared(self.variables.standardised(columns[part])) for part in parts]
-        )
+        scores = np.hstack([*map(self._chi_squared, self._in_parts(columns))])
         scores[1:] *= modifiers
         # A column that others partly explain scores too low, so the bar is left to the evidence.
         return [
@@ -74,14 +80,7 @@ class Search:
 
     def curves(self, columns: np.ndarray) -> list[Block]:
         """Find columns with a clear curve, and weak curves of many that are clear together."""
-        u = self.variables.standardised(columns).clip(-4, 4)
-        u -= u.mean(axis=1, keepdims=True)
-        scores = np.empty((len(_PROBES), len(self.signals), len(columns)))
-        for score, shape in zip(scores, _PROBES, strict=True):
-            curve = SHAPES[shape](u)
-            curve -= curve.mean(axis=1, keepdims=True)
-            curve -= u * (np.vecdot(curve, u) / (np.vecdot(u, u) + 1e-6))[:, None]
-            score[:] = self._chi_squared(curve)
+        scores = np.concatenate([*map(self._probe, self._in_parts(columns))], axis=2)
         found = []
         for multiplier, signal, score in zip(
             self.multipliers, self.signals, scores.max(axis=0), strict=True
@@ -94,6 +93,18 @@ class Search:
                 weak = columns[:_MOST_ADDITIVE].tolist()
                 found.append(Block(tuple((Factor(column, shape),) for column in weak)))
         return found
+
+    def _probe(self, u: np.ndarray) -> np.ndarray:
+        """Test each probe of variables (c, m) beyond their lines, shape (probes, signals, c)."""
+        u = u.clip(-4, 4)
+        u -= u.mean(axis=1, keepdims=True)
+        scores, size = np.empty((len(_PROBES), len(self.signals), len(u))), np.vecdot(u, u) + 1e-6
+        for score, shape in zip(scores, _PROBES, strict=True):
+            curve = SHAPES[shape](u)
+            curve -= curve.mean(axis=1, keepdims=True)
+            curve -= u * (np.vecdot(curve, u) / size)[:, None]
+            score[:] = self._chi_squared(curve)
+        return scores
 
     def _curve(self, column: int, signal: np.ndarray) -> list[Factor]:
         """Return a spline, and a jump at the threshold that best explains the signal."""
@@ -109,11 +120,17 @@ class Search:
 
     def products(self, columns: np.ndarray) -> list[Block]:
         """Find pairs of columns that interact."""
-        u = self.variables.standardised(columns).clip(-4, 4)
-        found, squared, p = [], u * u, len(columns)
-        for multiplier, signal in zip(self.multipliers, self.signals, strict=True):
-            weighted = u * signal
-            score = np.triu((weighted @ u.T) ** 2 / (weighted**2 @ squared.T + 1e-3), 1)
+        values, found, p = self.variables.lazily(columns), [], len(columns)
+        sums, spreads = np.zeros((2, len(self.signals), p, p))
+        for rows in ragged.row_chunks(values):
+            u = values[rows].T.clip(-4, 4)
+            squared = u * u
+            for j, signal in enumerate(self.signals[:, rows]):
+                sums[j] += (u * signal) @ u.T
+                weighted = squared * signal
+                spreads[j] += weighted @ weighted.T
+        scores = np.triu(sums**2 / (spreads + 1e-3), 1)
+        for multiplier, score in zip(self.multipliers, scores, strict=True):
             for pair in _clear(score.ravel(), p * p / 2, _MOST_PRODUCTS):
                 factors = (Factor(int(columns[j])) for j in divmod(pair, p))
                 found.append(Block(((*factors, *multiplier),)))

@@ -13,8 +13,6 @@ from .assignment import Assignment, mean_regressors
 from .propensity import LEAST_PROBABILITY, KnownPropensity, Propensity
 from .stages import Situation
 
-_MOST_CACHED_ROWS = 5_000_000
-
 
 @dataclass(frozen=True)
 class Decision:
@@ -86,10 +84,8 @@ class Adherence:
         """Return the adherence to a regime, without working out twice what is the same."""
         if (last := regime.memo.get(regime.steps)) and last.assignment is assignment:
             return last
-        new, known = cls(assignment, regime), assignment.adherences
-        if (len(known) + 1) * len(assignment.cohort.treatments) > _MOST_CACHED_ROWS:
-            known.clear()
-        new.decisions = known.get(new.key) or known.setdefault(new.key, new._decide())
+        new = cls(assignment, regime)
+        new.decisions = assignment.adherences.get(new.key, new._decide)
         if not regime.is_static:
             regime.memo[regime.steps] = new
         return new

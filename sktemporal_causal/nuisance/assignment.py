@@ -11,11 +11,13 @@ from ..features.design import Design
 from ..features.history import HistoryFeatures, HistoryTable
 from ..features.state import with_state
 from ..learners.search import FEW_VALUES
+from ..runtime.cache import Recent
 from .learners import Learner
 from .propensity import LEAST_PROBABILITY, MOST_SCENARIOS, KnownPropensity, Propensity
 from .stages import Stage
 
-_MOST_CACHED_CELLS = 30_000_000
+# What is kept for reuse: cells of designs, and rows of stages and of regimes' decisions.
+_MOST_DESIGN_CELLS, _MOST_STAGE_ROWS, _MOST_DECISION_ROWS = 30_000_000, 1_000_000, 5_000_000
 
 
 class Assignment:
@@ -34,9 +36,10 @@ class Assignment:
     def __init__(self, cohort: Cohort, learner: Learner | None = None, known: Any = None) -> None:
         self.cohort, self.learner, self._known = cohort, learner or Learner(), known
         # Kept here for `Adherence.of`, so that they go when the cohort does.
-        self.adherences: dict[bytes, Any] = {}
+        # There is room for at least two regimes and their reference.
+        self.adherences: Recent[Any] = Recent(max(_MOST_DECISION_ROWS // len(cohort.treatments), 3))
         self._practice: dict[int, Options] = {}
-        self._stages: dict[int, Stage] = {}
+        self._stages: Recent[Stage] = Recent(_MOST_STAGE_ROWS // len(cohort))
         self._propensities: dict[int, Propensity | KnownPropensity] = {}
         self._retentions: dict[tuple[int, bytes], np.ndarray] = {}
 
@@ -71,17 +74,20 @@ class Assignment:
 
     def stage(self, step: int) -> Stage:
         """Return the patients who reach `step`."""
-        if step not in self._stages:
-            stage = Stage.at(self.cohort, self.table, step)
-            if (len(self._stages) + 1) * stage.design.values.size > _MOST_CACHED_CELLS:
-                self._stages.clear()
-            self._stages[step] = stage
-        return self._stages[step]
+        return self._stages.get(
+            step, lambda: Stage.at(self.cohort, self.table, step, self._designs)
+        )
+
+    @cached_property
+    def _designs(self) -> Recent[Design]:
+        width = self.table.at(np.zeros(1, dtype=int)).values.size
+        return Recent(_MOST_DESIGN_CELLS // (width * len(self.cohort)))
 
     def covariates(self, step: int) -> np.ndarray:
         """Return a stage's latest and static covariates, standardised, shape (m, d + s)."""
         stage, table = self.stage(step), self.table
-        return np.hstack([table.filled[stage.rows], table.static[stage.patients]], dtype=np.float32)
+        parts = table.filled.take(stage.rows, axis=0), table.static[stage.patients]
+        return np.hstack(parts, dtype=np.float32)
 
     def propensity(self, step: int) -> Propensity | KnownPropensity:
         """Return the distribution of the treatments at `step`, held out for its stage."""

@@ -7,9 +7,13 @@ effect then cancels as long as it is linear in those features. These are the Rie
 structural nested mean model.
 """
 
+from functools import cached_property
+
 import numpy as np
 
+from ..data import ragged
 from ..estimand.regimes import Options
+from ..features.matrices import LazyMatrix, Scatter, side_by_side
 from ..features.whitening import whiten
 from .assignment import Assignment, mean_regressors
 from .propensity import Propensity
@@ -24,64 +28,77 @@ _MOST_FEATURES, _MOST_COLUMNS = 40, 200
 
 
 class Balance:
-    """The moments of one step's treatments that weights must match, and how they can do so.
+    """The moments of one step's treatments that weights must match, and how they can do so."""
 
-    Parameters
-    ----------
-    assignment : Assignment
-    step : int
-    suspects : ndarray of shape (m, c)
-        What most likely modifies the effect, beside the propensity and the last treatment.
-    """
+    def __init__(self, assignment: Assignment, step: int) -> None:
+        self._assignment, self._step = assignment, step
+        self._stage, self._features = assignment.stage(step), assignment.features
 
-    def __init__(self, assignment: Assignment, step: int, suspects: np.ndarray) -> None:
-        self._stage, self._features = stage, features = assignment.stage(step), assignment.features
-        self._knots = _knots(assignment, step)
-        scenarios, given = assignment.practice(step), features.regressors(stage.treatments)
-        expected = mean_regressors(features, scenarios)
-        most = min(len(stage) // _PATIENTS_PER_FEATURE, _MOST_FEATURES)
-        first = whiten(np.hstack([expected, features.regressors(stage.previous), suspects]))
-        rest = whiten(assignment.covariates(step)[:, :_MOST_COLUMNS].astype(float), most)
-        rest = whiten(rest - first @ (first.T @ rest / len(rest)) + 1)
-        self._axes = axes = np.column_stack([np.ones(len(stage)), first, rest])
-        had, root = self._moments([(stage.treatments, np.ones(len(stage)))]), np.sqrt(stage.weights)
+    @cached_property
+    def _covariates(self) -> np.ndarray:
+        most = min(len(self._stage) // _PATIENTS_PER_FEATURE, _MOST_FEATURES)
+        return whiten(self._assignment.covariates(self._step)[:, :_MOST_COLUMNS], most)
+
+    @cached_property
+    def _summary(self) -> np.ndarray:
         # A confounder's own effect costs little to balance, so more of the history counts for that.
-        summary = stage.design.values[:, :_MOST_COLUMNS].astype(float)
-        summary = whiten(summary, min(len(stage) // _PATIENTS_PER_CONFOUNDER, _MOST_FEATURES))
-        history = np.hstack([axes, summary, self._moments(scenarios)]) * root[:, None]
-        # What the history does not explain of the treatments is all that the weights may follow.
-        gram = history.T @ history + 1e-6 * np.eye(history.shape[1])
-        surprise = had * root[:, None]
-        surprise -= history @ np.linalg.solve(gram, history.T @ surprise)
-        squares = had**2
-        penalty = (
-            _LEAST_PATIENTS / 4 * np.vecdot(squares.T, squares.T) / (squares.sum(axis=0) + 1e-9)
-        )
-        widths = [1, first.shape[1], rest.shape[1]]
-        patients = np.repeat([0, _PATIENTS_PER_SUSPECT, _PATIENTS_PER_SLOPE * len(axes.T)], widths)
-        penalty[: given.shape[1] * len(patients)] += np.outer(
-            4 * given.var(axis=0), patients
-        ).ravel()
-        self._gram = surprise.T @ surprise + np.diag(penalty + 1e-9)
-        self._had, self._moves = had, surprise / root[:, None]
+        most = min(len(self._stage) // _PATIENTS_PER_CONFOUNDER, _MOST_FEATURES)
+        return whiten(self._stage.design.values[:, :_MOST_COLUMNS], most)
 
-    def _moments(self, options: Options) -> np.ndarray:
-        """Return the mean treatments times each feature, and then the curves of doses, (m, c)."""
-        mean = mean_regressors(self._features, options)
-        parts = [(mean[:, :, None] * self._axes[:, None]).reshape(len(mean), -1)]
-        for j, (atoms, knots) in self._knots.items():
+    def change(self, weight: np.ndarray, options: Options, suspects: np.ndarray) -> np.ndarray:
+        """Return the least change (m,) to weights that makes them give what the options do.
+
+        `suspects` (m, c) most likely modify the effect, beside the propensity and last treatment.
+        """
+        stage, features, m = self._stage, self._features, len(self._stage)
+        scenarios = self._assignment.practice(self._step)
+        expected, previous = (
+            mean_regressors(features, scenarios),
+            features.regressors(stage.previous),
+        )
+        first, rest = whiten(np.hstack([expected, previous, suspects])), self._covariates
+        slopes = first.T @ rest / m
+        rest = whiten(LazyMatrix(rest.shape, lambda r: self._covariates[r] - first[r] @ slopes + 1))
+        axes = side_by_side(np.ones((m, 1)), first, rest)
+        had, wanted, usual = (
+            self._moments(each, axes)
+            for each in ([(stage.treatments, np.ones(m))], options, scenarios)
+        )
+        gap, (squares, fourths) = np.zeros(had.shape[1]), np.zeros((2, had.shape[1]))
+        for rows in ragged.row_chunks(had):
+            gap += (stage.weights[rows] * weight[rows]) @ (wanted[rows] - (own := had[rows]))
+            own *= own
+            squares += own.sum(axis=0)
+            fourths += np.vecdot(own.T, own.T)
+        penalty = _LEAST_PATIENTS / 4 * fourths / (squares + 1e-9)
+        widths = [1, first.shape[1], rest.shape[1]]
+        patients = np.repeat([0, _PATIENTS_PER_SUSPECT, _PATIENTS_PER_SLOPE * sum(widths)], widths)
+        by_axis = np.outer(4 * features.regressors(stage.treatments).var(axis=0), patients)
+        penalty[: by_axis.size] += by_axis.ravel()
+        # What the history does not explain of the treatments is all that the weights may follow.
+        both, c = side_by_side(had, axes, self._summary, usual), had.shape[1]
+        gram = Scatter.of(both, stage.weights).about(0)
+        explained = np.linalg.solve(gram[c:, c:] + 1e-6 * np.eye(len(gram) - c), gram[c:, :c])
+        to_surprise = np.vstack([np.eye(c), -explained])
+        surprise = to_surprise.T @ gram @ to_surprise + np.diag(penalty + 1e-9)
+        return both @ (to_surprise @ np.linalg.solve(surprise, gap))
+
+    def _moments(self, options: Options, axes: LazyMatrix) -> LazyMatrix:
+        """Return the mean treatments times each axis, and then the curves of doses, (m, c)."""
+        mean, curves = mean_regressors(self._features, options), []
+        for j, (atoms, knots) in _knots(self._assignment, self._step).items():
             family = self._features.families[j]
             for curve in (
                 lambda dose, atoms=atoms: dose == atoms,
                 lambda dose, k=knots, f=family: np.maximum(dose - k, 0) / (f.high - f.low),
             ):
-                parts.append(np.sum([curve(t[:, [j]]) * p[:, None] for t, p in options], axis=0))
-        return np.hstack(parts)
-
-    def change(self, weight: np.ndarray, options: Options) -> np.ndarray:
-        """Return the least change (m,) to weights that makes them give what the options do."""
-        gap = (self._stage.weights * weight) @ (self._moments(options) - self._had)
-        return self._moves @ np.linalg.solve(self._gram, gap)
+                curves.append(np.sum([curve(t[:, [j]]) * p[:, None] for t, p in options], axis=0))
+        width = mean.shape[1] * axes.shape[1]
+        products = LazyMatrix(
+            (len(mean), width),
+            lambda rows: (mean[rows].T[:, None] * axes[rows].T).reshape(width, -1).T,
+        )
+        return side_by_side(products, *curves) if curves else products
 
 
 def _knots(assignment: Assignment, step: int) -> dict[int, tuple[np.ndarray, np.ndarray]]:

@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
-from ..features.design import Design, distinct_columns
+from ..features.design import Design
 from ..learners.adaptive import fit_adaptive
 from ..learners.leave_out import LeaveOut
 from ..learners.terms import Scaling, Variables
@@ -35,12 +35,15 @@ class Regression(Protocol):
 class CrossFitted(Protocol):
     """A `model` for new patients, and held-out predictions for the m rows that it was given.
 
-    `factual` (m,) holds those under the treatments that were given. `as_feature` predicts the same
-    rows such that other models may read the result: see `LeaveOut.as_feature`.
+    `factual` (m,) holds those under the treatments that were `given`. `as_feature` predicts the
+    same rows such that other models may read the result: see `LeaveOut.as_feature`.
     """
 
     @property
     def model(self) -> Regression: ...
+
+    @property
+    def given(self) -> np.ndarray: ...
 
     @property
     def factual(self) -> np.ndarray: ...
@@ -127,7 +130,7 @@ class StockRegression:
     def __init__(
         self, model: Any, design: Design, treatments: np.ndarray, y: np.ndarray, weight: np.ndarray
     ) -> None:
-        varying = distinct_columns(design.values)
+        varying = design.distinct
         self._columns = varying if len(varying) else np.arange(1)
         last = model[-1] if isinstance(model, Pipeline) else model
         is_tree = type(last).__module__.startswith(_TREE_MODULES)
@@ -205,7 +208,7 @@ class _Folded:
         groups: np.ndarray | None,
         probability: bool,
     ) -> None:
-        self._given, known = treatments, weight > 0
+        self.given, known = treatments, weight > 0
         self._small = Learner().cross_fit(
             _kept_columns(design), treatments, y, weight, groups, probability=probability
         )
@@ -253,7 +256,7 @@ class _Folded:
         return total / self._repeats
 
     def predict(self, design: Design, treatments: np.ndarray) -> np.ndarray:
-        other = (treatments != self._given).any(axis=1)
+        other = (treatments != self.given).any(axis=1)
         if not other.any():
             return self.factual
         mean = (1 - self._share) * self._small.predict(_kept_columns(design), treatments)

@@ -50,7 +50,7 @@ class Conditional:
         """Return the probability of each atom, and last that of any other value, (m, L + 1)."""
         found, left = np.zeros((len(situation), len(self.atoms) + 1)), 1.0
         for column, model in zip(found.T, self.choices, strict=False):
-            passed = model.predict(situation.design, given)
+            passed = _mean(model, situation, given)
             passed = passed.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
             column[:], left = left * (1 - passed), left * passed
         found[:, len(self.choices)] = left
@@ -110,7 +110,7 @@ class Propensity:
             is_atom = value[:, None] == model.atoms
             chances[:, j] = (each[:, :-1] * is_atom).sum(axis=1)
             if model.dose is not None:
-                error = value - model.dose.predict(situation.design, given)
+                error = value - _mean(model.dose, situation, given)
                 usual = (error >= model.residuals[0]) & (error <= model.residuals[-1])
                 chances[:, j] += each[:, -1] * (usual & ~is_atom.any(axis=1))
         return chances
@@ -126,7 +126,7 @@ class Propensity:
                 *each, rest = model.probabilities(situation, given, j).T
                 values = [np.full(m, atom) for atom in model.atoms]
                 if model.dose is not None:
-                    mean = model.dose.predict(situation.design, given)
+                    mean = _mean(model.dose, situation, given)
                     values += [family.clip(mean + error) for error in model.residuals[1:-1]]
                     each += [rest / len(_QUANTILES)] * len(_QUANTILES)
                 grown += [
@@ -144,6 +144,13 @@ class Propensity:
             for number, before in enumerate(model.settled, 1):
                 codes += number * (previous == before)
         return codes
+
+
+def _mean(model: Any, situation: Situation, given: np.ndarray) -> np.ndarray:
+    """Predict (m,). What was held out for the same treatments is known without the design."""
+    if hasattr(model, "given") and np.array_equal(model.given, given):
+        return model.factual
+    return model.predict(situation.design, given)
 
 
 def _likeliest(scenarios: Options) -> Options:

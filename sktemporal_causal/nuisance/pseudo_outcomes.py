@@ -1,5 +1,6 @@
 """Cross-fitted doubly robust pseudo-outcomes, for estimators, scorers and diagnostics alike."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,8 @@ from ..regimes import Natural
 from .adherence import Adherence, default_max_weight, effective_size
 from .regression import StepRegression
 from .second_order import MANY_COLUMNS, Kernel
-from .sequential import SequentialRegression
-from .weights import Weights, reachable_options
+from .sequential import Residuals, SequentialRegression, StepFit
+from .weights import Weights, forwards, reachable_options
 
 # Effective followers of a regime from which its exact weights get a say, and all of it.
 _FEW_FOLLOWERS, _ENOUGH_FOLLOWERS = 100, 1000
@@ -97,38 +98,43 @@ def pseudo_outcomes(
     # Only the kinds that may get a share: exact weights, then balancing ones.
     kinds = [np.inf] * (weighting.smoothing != 1) + [first] * (weighting.smoothing != 0)
     kinds = kinds if len(regime.steps) > first else [np.inf]
-    plans = [reachable_options(each) for each in adherences]
-    if not cohort.schema.outcome_family.logistic:
-        plans.insert(0, reachable_options(Adherence.of(assignment, reference_regime(regime))))
     width = len(regime.steps) if cohort.schema.time_to_event else 1
     # The weights need every step's prognosis. Many horizons' residuals are worked out again then.
-    small, passed = len(cohort.treatments) * width * len(plans) < _MOST_KEPT_CELLS, []
+    keep = width == 1 or len(cohort.treatments) * width * len(adherences) < _MOST_KEPT_CELLS
+    residuals: dict[int, list[Residuals]] = {}
     values: list[dict[int, np.ndarray]] = [{} for _ in adherences]
     prognoses: list[dict[int, np.ndarray]] = [{} for _ in adherences]
-    for step, fits in regression.backwards(regime, plans):
-        passed += [(step, fits)] * small
-        for value, prognosis, fit in zip(values, prognoses, fits[-len(values) :], strict=True):
-            value[step], prognosis[step] = fit.value[:, -1].copy(), fit.prognosis
+    for step, fits in _backwards(regression, adherences):
+        residuals[step] = [fit.residuals for fit in fits if keep]
+        for value, prognosis, fit in zip(values, prognoses, fits, strict=True):
+            prognosis[step] = fit.prognosis
+            if keep_values:
+                value[step] = fit.value[:, -1].copy()
     weights = [
         [Weights(each, flags, cap, kind, prognosis) for kind in kinds]
         for each, prognosis in zip(adherences, prognoses, strict=True)
     ]
-    sums = np.zeros((len(weights), len(kinds), len(cohort), width))
-    for step, fits in passed or regression.backwards(regime, plans):
-        fits, stage = fits[-len(weights) :], assignment.stage(step)
-        covariates, patients = assignment.covariates(step), stage.patients
+    by_step = forwards([each for both in weights for each in both])
+    if keep:
+        steps = ((step, residuals.pop(step), each) for step, each in by_step)
+    else:
+        held, again = dict(by_step), _backwards(regression, adherences)
+        steps = ((step, [fit.residuals for fit in each], held.pop(step)) for step, each in again)
+    sums = np.zeros((len(weights) * len(kinds), len(cohort), width))
+    for step, left, step_weights in steps:
+        stage, covariates = assignment.stage(step), assignment.covariates(step)
         kernel = Kernel(covariates) if min(covariates.shape) >= MANY_COLUMNS else None
-        for totals, both, fit in zip(sums, weights, fits, strict=True):
-            for total, weight in zip(totals, both, strict=True):
-                terms = weight.seen[step][:, None] * fit.residual
-                if step in weight.stayed:
-                    terms += weight.stayed[step][:, None] * fit.later
-                if kernel is not None:
-                    terms += kernel.terms(weight.change[step], fit.left, stage.weights)
-                total[patients, width - terms.shape[1] :] += terms
+        for position, (total, weight) in enumerate(zip(sums, step_weights, strict=True)):
+            residual = left[position // len(kinds)]
+            terms = weight.seen[:, None] * residual.now
+            if weight.stayed is not None:
+                terms += weight.stayed[:, None] * residual.later
+            if kernel is not None:
+                terms += kernel.terms(weight.change, residual.left, stage.weights)
+            total[stage.patients, width - terms.shape[1] :] += terms
     found = []
     for fit, totals, adherence, both, kept in zip(
-        fits, sums, adherences, weights, values, strict=True
+        fits, np.split(sums, len(weights)), adherences, weights, values, strict=True
     ):
         share = np.full(width, weighting.smoothing or 0.0) * (kinds[-1] < np.inf)
         if weighting.smoothing is None and len(kinds) == 2:
@@ -147,10 +153,23 @@ def pseudo_outcomes(
                 smoothing,
                 (exact if smoothing < 1 else balancing).clipped.astype(int),
                 exact.lost + smoothing * (balancing.lost - exact.lost),
-                kept if keep_values else {},
+                kept,
             )
         )
     return found
+
+
+def _backwards(
+    regression: SequentialRegression, adherences: list[Adherence]
+) -> Iterator[tuple[int, list[StepFit]]]:
+    """Yield each step from the last, with each regime's fit. Equal regimes are fitted once."""
+    assignment, regime, fitted = regression.assignment, adherences[0].regime, adherences
+    if not assignment.cohort.schema.outcome_family.logistic:
+        fitted = [Adherence.of(assignment, reference_regime(regime)), *adherences]
+    plans = {each.key: each for each in fitted}
+    for step, fits in regression.backwards(regime, [*map(reachable_options, plans.values())]):
+        by_key = dict(zip(plans, fits, strict=True))
+        yield step, [by_key[each.key] for each in adherences]
 
 
 def _scarcity(adherence: Adherence) -> float:

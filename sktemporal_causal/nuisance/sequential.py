@@ -22,29 +22,41 @@ _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
+class Residuals:
+    """What one regime's regressions leave at one step. Arrays have shape (m, horizons from it on).
+
+    Attributes
+    ----------
+    now : ndarray
+        What was learnt right after the decision, less what that decision led to expect.
+    later : ndarray
+        The next step's value, less what this step's own outcome led to expect.
+    left : ndarray
+        What the regression left of its target; NaN for those who were not seen.
+    """
+
+    now: np.ndarray
+    later: np.ndarray
+    left: np.ndarray
+
+
+@dataclass(frozen=True)
 class StepFit:
-    """One regime's held-out regressions at one step. Arrays have shape (m, horizons from it on).
+    """One regime's held-out regressions at one step.
 
     Attributes
     ----------
     regression : StepRegression
-    value : ndarray
+    value : ndarray of shape (m, horizons from this step on)
         The expected outcome of following the regime from this step on.
-    residual : ndarray
-        What was learnt right after the decision, less what that decision led to expect.
-    later : ndarray
-        The next step's `value`, less what this step's own outcome led to expect.
-    left : ndarray
-        What the regression left of its target; NaN for those who were not seen.
+    residuals : Residuals
     prognosis : ndarray of shape (m,)
         The last horizon's mean under the step's average treatment, as a feature.
     """
 
     regression: StepRegression
     value: np.ndarray
-    residual: np.ndarray
-    later: np.ndarray
-    left: np.ndarray
+    residuals: Residuals
     prognosis: np.ndarray
 
 
@@ -69,9 +81,8 @@ def outcome_design(
     design = replace(
         design, kept=np.isin(np.arange(len(design.kept)), np.flatnonzero(features.is_outcome))
     )
-    if extra is not None:
-        design = design.with_block(extra, modifies=True)
-    return design.with_block(mean_regressors(features, practice), kept=True)
+    blocks = [] if extra is None else [(extra, True, False)]
+    return design.with_blocks([*blocks, (mean_regressors(features, practice), False, True)])
 
 
 class SequentialRegression:
@@ -134,7 +145,11 @@ class SequentialRegression:
             fits, behind = [], []
             base: dict[str, tuple[StepRegression, np.ndarray]] = {}
             for position, plan in enumerate(plans):
-                target, learnt, later = known.copy(), known.copy(), np.zeros(known.shape)
+                target, learnt, later = (
+                    known.copy(),
+                    known.copy(),
+                    np.broadcast_to(0.0, known.shape),
+                )
                 if ahead:
                     target[goes_on, own:], learnt[goes_on, own:] = ahead[position]
                 target[~seen] = np.nan
@@ -144,6 +159,7 @@ class SequentialRegression:
                     after = self._fit("after", step, wider, given, stayers, base).predict(
                         wider, given
                     )
+                    later = np.zeros(known.shape)
                     later[goes_on, own:] = (learnt[:, own:] - after)[goes_on]
                     target[lost, own:], learnt[goes_on | lost, own:] = (
                         after[lost],
@@ -160,16 +176,8 @@ class SequentialRegression:
                 assert isinstance(value, np.ndarray)
                 residual = np.nan_to_num(learnt - factual) * seen[:, None]
                 prognosis = regression.as_feature().predict(design, given * 0 + given.mean(axis=0))
-                fits.append(
-                    StepFit(
-                        regression,
-                        value,
-                        residual,
-                        later,
-                        target - factual,
-                        prognosis[:, -1].copy(),
-                    )
-                )
+                residuals = Residuals(residual, later, target - factual)
+                fits.append(StepFit(regression, value, residuals, prognosis[:, -1].copy()))
                 behind.append((self._exchanged(target, factual, value), value))
             # One step seldom has the patients to show who responds, but the next tends to be alike.
             if isinstance(found := fits[0].regression.models[-1].model, AdaptiveRegression):
@@ -178,6 +186,7 @@ class SequentialRegression:
                 )
                 hints = slopes if hints is None else slopes + hints / 2
             ahead = behind
+            design = wider = None  # type: ignore
             yield step, fits
 
     def _exchanged(self, target: np.ndarray, factual: np.ndarray, value: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from ..data import Panel
 from ..data.cohort import Cohort
 from ..features.design import Design
 from ..features.history import HistoryFeatures, HistoryTable
+from ..runtime.cache import Recent
 
 
 @dataclass(frozen=True)
@@ -17,25 +19,32 @@ class Situation:
 
     Attributes
     ----------
-    design : Design
+    summarize : callable
+        Returns their `design`, which is large and often not needed.
     previous : ndarray of shape (m, k)
         The treatments of the step before; 0 at a first step.
     history : callable
         Returns their encoded histories through this step.
     """
 
-    design: Design
+    summarize: Callable[[], Design]
     previous: np.ndarray
     history: Callable[[], Panel]
 
     def __len__(self) -> int:
         return len(self.previous)
 
+    @property
+    def design(self) -> Design:
+        """The summaries of their histories."""
+        return self.summarize()
+
     @classmethod
     def latest(cls, features: HistoryFeatures, history: Panel) -> "Situation":
         """Return the situation at the last step of each history."""
         previous = treatments_before(history, history.last_rows, history.lengths > 1)
-        return cls(features.latest(history), previous, lambda: history)
+        design = features.latest(history)
+        return cls(lambda: design, previous, lambda: history)
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,16 @@ class Stage(Situation):
     groups: np.ndarray | None
 
     @classmethod
-    def at(cls, cohort: Cohort, table: HistoryTable, step: int) -> "Stage":
-        """Return the stage of `cohort` at `step`; `table` summarises the cohort's panel."""
+    def at(
+        cls, cohort: Cohort, table: HistoryTable, step: int, designs: Recent[Design] | None = None
+    ) -> "Stage":
+        """Return the stage of `cohort` at `step`.
+
+        `table` summarises the cohort's panel. Stages that share `designs` share its memory.
+        """
         patients, rows = cohort.at(step)
         return cls(
-            table.at(rows),
+            partial((designs or Recent(1)).get, step, partial(table.at, rows)),
             treatments_before(cohort.panel, rows, table.steps[rows] > 0),
             lambda: cohort.history(step),
             patients,

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import optimize
 from scipy.special import expit, logit
 
+from ..data import ragged
 from ..estimand.regimes import Options, Regime
 from ..families import Family
 from ..features.design import Design
@@ -112,9 +113,11 @@ class Arm:
         """Add a regression of what a score test of the pseudo-outcomes finds to be missing."""
         missed = pseudo - plug_in
         terms = weight[:, None] * (missed - np.average(missed, axis=0, weights=weight))
-        centred = design.values - design.values.mean(axis=0)
         terms = (terms / (np.abs(terms).max(axis=0) + 1e-300)).astype(np.float32)
-        chi_squared = (terms.T @ centred) ** 2 / (terms.T**2 @ centred**2 + 1e-6)
+        chi_squared = np.empty((terms.shape[1], design.values.shape[1]))
+        for part in ragged.row_chunks(design.values.T):
+            centred = design.values[:, part] - design.scales[0, part]
+            chi_squared[:, part] = (terms.T @ centred) ** 2 / (terms.T**2 @ centred**2 + 1e-6)
         bar = _CLEAR_CHI_SQUARED + 2 * np.log(chi_squared.size)
         for horizon in np.flatnonzero(chi_squared.max(axis=1) > bar).tolist():
             inputs = _inputs(design, plug_in[:, horizon])

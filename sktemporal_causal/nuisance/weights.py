@@ -1,5 +1,8 @@
 """The weights that a doubly robust estimate gives to each step's residuals."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import numpy as np
 
 from ..estimand.regimes import Options
@@ -14,8 +17,26 @@ _PATIENTS_PER_COLUMN = 10
 _FEW_SWITCHES = 10
 
 
+@dataclass(frozen=True)
+class StepWeights:
+    """A regime's weights for the m patients who reach a step.
+
+    Attributes
+    ----------
+    seen, stayed : ndarray of shape (m,)
+        The weights of those who were seen after the decision, and of those who then went on. Nobody
+        goes on from the last step, where `stayed` is None.
+    change : ndarray of shape (m,)
+        The weights before the decision, less `seen`.
+    """
+
+    seen: np.ndarray
+    stayed: np.ndarray | None
+    change: np.ndarray
+
+
 class Weights:
-    """A regime's weights along the training cohort. Each dict has an array (m,) for each step.
+    """A regime's weights along the training cohort, which `advance` a step at a time.
 
     Parameters
     ----------
@@ -31,13 +52,6 @@ class Weights:
 
     Attributes
     ----------
-    options : dict of Options
-        The regime's, but their own treatment for those who have left it and cannot rejoin it. So no
-        regression is asked about a combination that nobody had.
-    seen, stayed : dict of ndarray
-        The weights of those who were seen after the decision, and of those who then went on.
-    change : dict of ndarray
-        The weights before the decision, less `seen`.
     clipped, lost : ndarray of shape (steps,)
         How many weights were cut to `max_weight`, and the share that was then missing.
     """
@@ -50,43 +64,44 @@ class Weights:
         balance_from: float,
         prognosis: dict[int, np.ndarray],
     ) -> None:
-        assignment, regime = adherence.assignment, adherence.regime
-        status, carried = assignment.cohort.status, population.astype(float)
-        self.max_weight, self.options = max_weight, reachable_options(adherence)
-        self.change: dict[int, np.ndarray] = {}
-        self.seen: dict[int, np.ndarray] = {}
-        self.stayed: dict[int, np.ndarray] = {}
-        self.clipped, self.lost = np.zeros((2, len(regime.steps)))
-        mass = assignment.cohort.weights @ carried
-        for position, (step, decision) in enumerate(adherence.decisions.items()):
-            stage, last = assignment.stage(step), step == regime.end
-            size, rows = stage.weights, stage.rows
-            options, before = self.options[step], carried[stage.patients]
-            if decision.ratio is None or position >= balance_from:
-                suspects = adherence.signature(step)
-                if len(stage) >= _PATIENTS_PER_COLUMN * assignment.cohort.panel.shape[2]:
-                    suspects = np.column_stack([suspects, prognosis[step]])
-                weight = before + Balance(assignment, step, suspects).change(before, options)
-            else:
-                weight = before * decision.ratio
-            is_seen = assignment.is_seen(step, last)
-            seen = weight * is_seen / assignment.seen(step, last)
-            self.seen[step] = seen = self._tame(seen, size, mass, position)
-            self.change[step] = before * mass / max(size @ before, 1e-9) - seen
-            if last:
-                break
-            goes_on = is_seen & ~status.ended[rows] & ~status.censored_after[rows]
-            mass = size @ (seen * ~status.ended[rows])
-            stayed = seen * goes_on
-            if status.censored_after[rows].any():
-                stayed = self._tame(stayed / assignment.stays(step), size, mass, position)
-            self.stayed[step] = stayed
-            # Those who have yet to enter keep in step with those who went on.
-            drift = size @ stayed / total if (total := size @ (weight * goes_on)) > 0 else 1.0
-            carried[stage.patients] = np.where(is_seen, stayed, weight * drift)
+        self.adherence, self.max_weight = adherence, max_weight
+        self._balance_from, self._prognosis = balance_from, prognosis
+        self.clipped, self.lost = np.zeros((2, len(adherence.regime.steps)))
+        self._carried = population.astype(float)
+        self._mass = adherence.assignment.cohort.weights @ self._carried
 
-    def _tame(self, weight: np.ndarray, size: np.ndarray, mass: float, position: int) -> np.ndarray:
+    def advance(self, step: int, balance: Balance) -> StepWeights:
+        """Return the weights at `step`, which is the regime's next."""
+        assignment, regime = self.adherence.assignment, self.adherence.regime
+        stage, decision = assignment.stage(step), self.adherence.decisions[step]
+        status, position, last = assignment.cohort.status, step - regime.start, step == regime.end
+        size, rows, before = stage.weights, stage.rows, self._carried[stage.patients]
+        if decision.ratio is None or position >= self._balance_from:
+            suspects = self.adherence.signature(step)
+            if len(stage) >= _PATIENTS_PER_COLUMN * assignment.cohort.panel.shape[2]:
+                suspects = np.column_stack([suspects, self._prognosis[step]])
+            options = _within_reach(assignment, step, decision.options, decision.eligible)
+            weight = before + balance.change(before, options, suspects)
+        else:
+            weight = before * decision.ratio
+        is_seen = assignment.is_seen(step, last)
+        seen = self._tame(weight * is_seen / assignment.seen(step, last), size, position)
+        change = before * self._mass / max(size @ before, 1e-9) - seen
+        if last:
+            return StepWeights(seen, None, change)
+        goes_on = is_seen & ~status.ended[rows] & ~status.censored_after[rows]
+        self._mass = size @ (seen * ~status.ended[rows])
+        stayed = seen * goes_on
+        if status.censored_after[rows].any():
+            stayed = self._tame(stayed / assignment.stays(step), size, position)
+        # Those who have yet to enter keep in step with those who went on.
+        drift = size @ stayed / total if (total := size @ (weight * goes_on)) > 0 else 1.0
+        self._carried[stage.patients] = np.where(is_seen, stayed, weight * drift)
+        return StepWeights(seen, stayed, change)
+
+    def _tame(self, weight: np.ndarray, size: np.ndarray, position: int) -> np.ndarray:
         """Clip weights, and normalise them to the total that they stand for (Hajek)."""
+        mass = self._mass
         if clipped := np.count_nonzero(np.abs(weight) > self.max_weight):
             weight = weight.clip(-self.max_weight, self.max_weight)
             self.clipped[position] += clipped
@@ -95,8 +110,19 @@ class Weights:
         return weight + np.abs(weight) * (mass - size @ weight) / total if total else weight
 
 
+def forwards(weights: list[Weights]) -> Iterator[tuple[int, list[StepWeights]]]:
+    """Yield each step with its weights. Regimes move together, so that they share a `Balance`."""
+    adherence = weights[0].adherence
+    for step in adherence.regime.steps:
+        balance = Balance(adherence.assignment, step)
+        yield step, [each.advance(step, balance) for each in weights]
+
+
 def reachable_options(adherence: Adherence) -> dict[int, Options]:
-    """Return a regime's options by step, as `Weights.options`."""
+    """Return a regime's options by step, but their own treatment for those who cannot rejoin it.
+
+    So no regression is asked about a combination that nobody had.
+    """
     return {
         step: _within_reach(adherence.assignment, step, decision.options, decision.eligible)
         for step, decision in adherence.decisions.items()
@@ -125,6 +151,7 @@ def _within_reach(
                 out_of_reach |= rare & (
                     counts[before * len(values) + wanted] < stays / _FEW_SWITCHES
                 )
-        out_of_reach &= ~eligible
-        found.append((np.where(out_of_reach[:, None], stage.treatments, planned), share))
+        if (out_of_reach := out_of_reach & ~eligible).any():
+            planned = np.where(out_of_reach[:, None], stage.treatments, planned)
+        found.append((planned, share))
     return found

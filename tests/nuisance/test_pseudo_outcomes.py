@@ -15,7 +15,7 @@ from sktemporal_causal.nuisance.pseudo_outcomes import Weighting, pseudo_outcome
 from sktemporal_causal.nuisance.second_order import Kernel
 from sktemporal_causal.nuisance.sequential import SequentialRegression
 from sktemporal_causal.nuisance.study import Study
-from sktemporal_causal.nuisance.weights import Weights, reachable_options
+from sktemporal_causal.nuisance.weights import Weights, forwards, reachable_options
 
 
 def scores(study, smoothing):
@@ -73,12 +73,12 @@ def test_balancing_weights_give_the_regimes_treatment_on_average(study, values):
         0,
         dict.fromkeys(range(3), np.zeros(4000)),
     )
-    for step, value in enumerate(values):
-        stage, weight = study.assignment.stage(step), weights.seen[step]
+    for (step, (found,)), value in zip(forwards([weights]), values, strict=True):
+        stage, weight = study.assignment.stage(step), found.seen
         deviation, covariates = stage.treatments[:, 0] - value, study.assignment.covariates(step)
         assert abs(deviation.mean()) > 0.3
         assert np.mean(weight * deviation) == pytest.approx(0, abs=0.01)
-        assert_allclose(weights.change[step] @ covariates / 4000, 0, atol=0.01)
+        assert_allclose(found.change @ covariates / 4000, 0, atol=0.01)
 
 
 def test_balancing_cuts_the_noise_of_a_long_regime():
