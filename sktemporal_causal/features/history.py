@@ -1,6 +1,7 @@
 """A fixed-width summary of each patient's history at a step."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -122,7 +123,8 @@ class HistoryTable(Records):
 
     def __init__(self, features: HistoryFeatures, panel: Panel, dtype: type = np.float32) -> None:
         assert panel.treatments is not None
-        self.features, self.filled = features, np.empty(panel.values.shape, dtype)
+        self.features = features
+        self.filled: np.ndarray = np.empty(panel.values.shape, dtype)
         for part in ragged.row_chunks(self.filled):
             self.filled[part] = features.chart.transform(panel.values[part])
         self.missing = np.isnan(self.filled)
@@ -139,15 +141,19 @@ class HistoryTable(Records):
         if panel.times is not None:
             self._clock = np.column_stack([self.steps, np.log(panel.gaps), panel.times])
 
+    @cached_property
+    def layout(self) -> Design:
+        """The columns of a summary, with no rows."""
+        return self._design(self.summary(np.zeros(1, dtype=int), keep_totals=False))[:0]
+
     def at(self, rows: np.ndarray) -> Design:
         """Return the summaries at `rows`, made before their own treatments were given."""
         # One step's sums are cheap to add up anew, which spares a large cohort two more tables.
         keep_totals = len(rows) > len(self.lengths) or self.filled.size <= ragged.CHUNK_CELLS
-        design = self._design(self.summary(rows[:1], keep_totals))
-        values = np.empty((len(rows), design.values.shape[1]), np.float32, order="F")
+        values = np.empty((len(rows), len(self.layout.blocks)), np.float32, order="F")
         for part in ragged.row_chunks(values):
             values[part] = self._design(self.summary(rows[part], keep_totals)).values
-        return replace(design, values=values)
+        return replace(self.layout, values=values)
 
     def _design(self, summary: ObservedSummary) -> Design:
         features, rows = self.features, summary.rows

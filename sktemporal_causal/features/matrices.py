@@ -76,14 +76,14 @@ class Scatter:
         cls, X: Matrix, weight: np.ndarray | None = None, target: np.ndarray | None = None
     ) -> "Scatter":
         """Read X (m, p) once, with weights (m,) and a target (m, ...), in double precision."""
-        (m, p), origin = X.shape, None
+        (m, p), origin = X.shape, np.zeros(X.shape[1])
         weight = np.ones(m) if weight is None else weight
         target = np.empty((m, 0)) if target is None else target
         gram, sums, cross = np.zeros((p, p)), np.zeros(p), np.zeros((p, *target.shape[1:]))
         for rows in ragged.row_chunks(X):
             block = X[rows]
             # Sums about a point among the rows lose no digits to a large offset.
-            origin = block.mean(axis=0, dtype=float) if origin is None else origin
+            origin = origin if rows.start else block.mean(axis=0, dtype=float)
             block = block - origin
             sums += weight[rows] @ block
             cross += block.T @ target[rows]

@@ -27,7 +27,7 @@ def with_state(features: HistoryFeatures, cohort: Cohort) -> HistoryFeatures:
     lengths = cohort.panel.lengths
     sample = cohort.panel.take(np.flatnonzero(np.cumsum(lengths) - lengths < _MOST_ROWS))
     table = features.summarize(sample)
-    width = table.at(sample.first_rows[:1]).values.shape[1]
+    width = len(table.layout.blocks)
     rows = np.flatnonzero(table.steps > 0)[: _MOST_VALUES // width] - 1
     if len(rows) < _ROWS_PER_COLUMN * width or not table.filled.any():
         return features

@@ -70,8 +70,7 @@ class LeaveOut:
             shift, moves = np.empty(len(X)), []
             for fold in range(self._folds.max() + 1):
                 own = np.flatnonzero(self._folds == fold)
-                trees = None if boosted is None else boosted[own]
-                columns = self._centred(model.columns(design[own], treatments[own], trees))
+                columns = self._centred(X, own)
                 theirs = Scatter.of(columns, curvature[own], score[own])
                 rest = precision - to_slopes.T @ theirs.about(0) @ to_slopes
                 slope = (theirs.cross + theirs.centre * score[own].sum()) @ to_slopes
@@ -96,8 +95,10 @@ class LeaveOut:
         other._index, other._leaves_out = self._fitted, False
         return other
 
-    def _centred(self, X: Matrix) -> LazyMatrix:
-        return LazyMatrix((len(X), X.shape[1]), lambda rows: X[rows] - self._centre)
+    def _centred(self, X: Matrix, own: np.ndarray | None = None) -> LazyMatrix:
+        """Return the model's columns X less their means, at all rows or at the positions `own`."""
+        shape = len(X if own is None else own), X.shape[1]
+        return LazyMatrix(shape, lambda rows: X[rows if own is None else own[rows]] - self._centre)
 
     def predict(self, design: Design, treatments: np.ndarray) -> np.ndarray:
         """Return the held-out mean of the same m rows under other treatments, shape (m,)."""

@@ -64,7 +64,7 @@ class Variables:
     def __len__(self) -> int:
         return self._history.shape[1]
 
-    def of_rows(self, rows: slice) -> "Variables":
+    def of_rows(self, rows: slice | np.ndarray) -> "Variables":
         """Return the variables of some rows. What they work out is not kept here."""
         part = copy.copy(self)
         part._history, part._treatments = self._history[:, rows], self._treatments[:, rows]

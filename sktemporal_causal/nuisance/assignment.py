@@ -38,7 +38,7 @@ class Assignment:
         # Kept here for `Adherence.of`, so that they go when the cohort does.
         # There is room for at least two regimes and their reference.
         self.adherences: Recent[Any] = Recent(max(_MOST_DECISION_ROWS // len(cohort.treatments), 3))
-        self._practice: dict[int, Options] = {}
+        self._practice: Recent[Options] = Recent(_MOST_STAGE_ROWS // len(cohort))
         self._stages: Recent[Stage] = Recent(_MOST_STAGE_ROWS // len(cohort))
         self._propensities: dict[int, Propensity | KnownPropensity] = {}
         self._retentions: dict[tuple[int, bytes], np.ndarray] = {}
@@ -78,9 +78,15 @@ class Assignment:
             step, lambda: Stage.at(self.cohort, self.table, step, self._designs)
         )
 
+    def last_use_of_design(self, step: int) -> Design:
+        """Return a stage's design. A large one is freed as soon as the caller lets go of it."""
+        design = self.stage(step).design
+        self._designs.shed()
+        return design
+
     @cached_property
     def _designs(self) -> Recent[Design]:
-        width = self.table.at(np.zeros(1, dtype=int)).values.size
+        width = len(self.table.layout.blocks)
         return Recent(_MOST_DESIGN_CELLS // (width * len(self.cohort)))
 
     def covariates(self, step: int) -> np.ndarray:
@@ -140,9 +146,8 @@ class Assignment:
 
     def practice(self, step: int) -> Options:
         """Return what practice may give a stage, in a form that other models may read."""
-        if step not in self._practice:
-            self._practice[step] = self.propensity(step).as_feature().scenarios(self.stage(step))
-        return self._practice[step]
+        propensity = self.propensity(step)
+        return self._practice.get(step, lambda: propensity.as_feature().scenarios(self.stage(step)))
 
     def expected(self, step: int) -> np.ndarray:
         """Return the held-out mean of the treatments' regressors at `step`, shape (m, q)."""

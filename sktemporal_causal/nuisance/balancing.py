@@ -43,7 +43,8 @@ class Balance:
     def _summary(self) -> np.ndarray:
         # A confounder's own effect costs little to balance, so more of the history counts for that.
         most = min(len(self._stage) // _PATIENTS_PER_CONFOUNDER, _MOST_FEATURES)
-        return whiten(self._stage.design.values[:, :_MOST_COLUMNS], most)
+        design = self._assignment.last_use_of_design(self._step)
+        return whiten(design.values[:, :_MOST_COLUMNS], most)
 
     def change(self, weight: np.ndarray, options: Options, suspects: np.ndarray) -> np.ndarray:
         """Return the least change (m,) to weights that makes them give what the options do.
@@ -51,7 +52,7 @@ class Balance:
         `suspects` (m, c) most likely modify the effect, beside the propensity and last treatment.
         """
         stage, features, m = self._stage, self._features, len(self._stage)
-        scenarios = self._assignment.practice(self._step)
+        scenarios, summary = self._assignment.practice(self._step), self._summary
         expected, previous = (
             mean_regressors(features, scenarios),
             features.regressors(stage.previous),
@@ -76,7 +77,7 @@ class Balance:
         by_axis = np.outer(4 * features.regressors(stage.treatments).var(axis=0), patients)
         penalty[: by_axis.size] += by_axis.ravel()
         # What the history does not explain of the treatments is all that the weights may follow.
-        both, c = side_by_side(had, axes, self._summary, usual), had.shape[1]
+        both, c = side_by_side(had, axes, summary, usual), had.shape[1]
         gram = Scatter.of(both, stage.weights).about(0)
         explained = np.linalg.solve(gram[c:, c:] + 1e-6 * np.eye(len(gram) - c), gram[c:, :c])
         to_surprise = np.vstack([np.eye(c), -explained])

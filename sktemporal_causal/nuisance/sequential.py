@@ -19,6 +19,8 @@ from .regression import StepRegression, fit_between
 
 _MOST_CACHED_ROWS = 5_000_000
 _ROUNDING = 1e-9
+# The first plan's regressions with their targets, by kind.
+_Base = dict[str, tuple[StepRegression, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,8 @@ class SequentialRegression:
         """Return the training patients' `outcome_design` at `step`."""
         assignment, stage = self.assignment, self.assignment.stage(step)
         extra = None if self._extra is None else self._extra[stage.rows]
-        return outcome_design(assignment.features, stage.design, assignment.practice(step), extra)
+        practice, design = assignment.practice(step), assignment.last_use_of_design(step)
+        return outcome_design(assignment.features, design, practice, extra)
 
     def backwards(
         self, regime: Regime, plans: list[dict[int, Options]]
@@ -143,7 +146,7 @@ class SequentialRegression:
                 outcome = status.outcome_or_final if cohort.schema.time_to_event else status.outcome
                 known[:, 0] = np.where(seen & goes_on, 0, outcome[rows])
             fits, behind = [], []
-            base: dict[str, tuple[StepRegression, np.ndarray]] = {}
+            base: _Base = {}
             for position, plan in enumerate(plans):
                 target, learnt, later = (
                     known.copy(),
@@ -154,11 +157,8 @@ class SequentialRegression:
                     target[goes_on, own:], learnt[goes_on, own:] = ahead[position]
                 target[~seen] = np.nan
                 if lost.any() and (goes_on & seen).any():
-                    wider = assignment.design_after(step, design)
                     stayers = np.where(goes_on[:, None], target[:, own:], np.nan)
-                    after = self._fit("after", step, wider, given, stayers, base).predict(
-                        wider, given
-                    )
+                    after = self._after(step, design, given, stayers, base)
                     later = np.zeros(known.shape)
                     later[goes_on, own:] = (learnt[:, own:] - after)[goes_on]
                     target[lost, own:], learnt[goes_on | lost, own:] = (
@@ -186,8 +186,15 @@ class SequentialRegression:
                 )
                 hints = slopes if hints is None else slopes + hints / 2
             ahead = behind
-            design = wider = None  # type: ignore
+            del design  # Or it would stay while the next is built.
             yield step, fits
+
+    def _after(
+        self, step: int, design: Design, given: np.ndarray, target: np.ndarray, base: _Base
+    ) -> np.ndarray:
+        """Return the mean of targets (m, J), given the step's own outcome as well."""
+        wider = self.assignment.design_after(step, design)
+        return self._fit("after", step, wider, given, target, base).predict(wider, given)
 
     def _exchanged(self, target: np.ndarray, factual: np.ndarray, value: np.ndarray) -> np.ndarray:
         """Return targets whose mean has moved from `factual` to `value`; a risk stays a risk."""
@@ -208,7 +215,7 @@ class SequentialRegression:
         design: Design,
         given: np.ndarray,
         target: np.ndarray,
-        base: dict[str, tuple[StepRegression, np.ndarray]],
+        base: _Base,
     ) -> StepRegression:
         """Regress targets (m, J), which are NaN where unknown. `base` keeps the first plan's."""
         stage, family = self.assignment.stage(step), self.family

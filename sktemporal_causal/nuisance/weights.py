@@ -115,7 +115,9 @@ def forwards(weights: list[Weights]) -> Iterator[tuple[int, list[StepWeights]]]:
     adherence = weights[0].adherence
     for step in adherence.regime.steps:
         balance = Balance(adherence.assignment, step)
-        yield step, [each.advance(step, balance) for each in weights]
+        found = [each.advance(step, balance) for each in weights]
+        del balance  # Its axes are large.
+        yield step, found
 
 
 def reachable_options(adherence: Adherence) -> dict[int, Options]:

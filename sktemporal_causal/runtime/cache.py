@@ -21,3 +21,8 @@ class Recent(Generic[Value]):
             value = build()
         self._values[key] = value
         return value
+
+    def shed(self) -> None:
+        """Let go of a value that is so large that there is room for no other."""
+        if self._capacity == 1:
+            self._values.clear()
