@@ -19,32 +19,46 @@ from .regression import StepRegression, fit_between
 
 _MOST_CACHED_ROWS = 5_000_000
 _ROUNDING = 1e-9
+# The first plan's regressions with their targets, by kind.
+_Base = dict[str, tuple[StepRegression, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """What one regime's regressions leave at one step. Arrays have shape (m, horizons from it on).
+
+    Attributes
+    ----------
+    now : ndarray
+        What was learnt right after the decision, less what that decision led to expect.
+    later : ndarray
+        The next step's value, less what this step's own outcome led to expect.
+    left : ndarray
+        What the regression left of its target; NaN for those who were not seen.
+    """
+
+    now: np.ndarray
+    later: np.ndarray
+    left: np.ndarray
 
 
 @dataclass(frozen=True)
 class StepFit:
-    """One regime's held-out regressions at one step. Arrays have shape (m, horizons from it on).
+    """One regime's held-out regressions at one step.
 
     Attributes
     ----------
     regression : StepRegression
-    value : ndarray
+    value : ndarray of shape (m, horizons from this step on)
         The expected outcome of following the regime from this step on.
-    residual : ndarray
-        What was learnt right after the decision, less what that decision led to expect.
-    later : ndarray
-        The next step's `value`, less what this step's own outcome led to expect.
-    left : ndarray
-        What the regression left of its target; NaN for those who were not seen.
+    residuals : Residuals
     prognosis : ndarray of shape (m,)
         The last horizon's mean under the step's average treatment, as a feature.
     """
 
     regression: StepRegression
     value: np.ndarray
-    residual: np.ndarray
-    later: np.ndarray
-    left: np.ndarray
+    residuals: Residuals
     prognosis: np.ndarray
 
 
@@ -69,9 +83,8 @@ def outcome_design(
     design = replace(
         design, kept=np.isin(np.arange(len(design.kept)), np.flatnonzero(features.is_outcome))
     )
-    if extra is not None:
-        design = design.with_block(extra, modifies=True)
-    return design.with_block(mean_regressors(features, practice), kept=True)
+    blocks = [] if extra is None else [(extra, True, False)]
+    return design.with_blocks([*blocks, (mean_regressors(features, practice), False, True)])
 
 
 class SequentialRegression:
@@ -104,7 +117,8 @@ class SequentialRegression:
         """Return the training patients' `outcome_design` at `step`."""
         assignment, stage = self.assignment, self.assignment.stage(step)
         extra = None if self._extra is None else self._extra[stage.rows]
-        return outcome_design(assignment.features, stage.design, assignment.practice(step), extra)
+        practice, design = assignment.practice(step), assignment.last_use_of_design(step)
+        return outcome_design(assignment.features, design, practice, extra)
 
     def backwards(
         self, regime: Regime, plans: list[dict[int, Options]]
@@ -132,18 +146,20 @@ class SequentialRegression:
                 outcome = status.outcome_or_final if cohort.schema.time_to_event else status.outcome
                 known[:, 0] = np.where(seen & goes_on, 0, outcome[rows])
             fits, behind = [], []
-            base: dict[str, tuple[StepRegression, np.ndarray]] = {}
+            base: _Base = {}
             for position, plan in enumerate(plans):
-                target, learnt, later = known.copy(), known.copy(), np.zeros(known.shape)
+                target, learnt, later = (
+                    known.copy(),
+                    known.copy(),
+                    np.broadcast_to(0.0, known.shape),
+                )
                 if ahead:
                     target[goes_on, own:], learnt[goes_on, own:] = ahead[position]
                 target[~seen] = np.nan
                 if lost.any() and (goes_on & seen).any():
-                    wider = assignment.design_after(step, design)
                     stayers = np.where(goes_on[:, None], target[:, own:], np.nan)
-                    after = self._fit("after", step, wider, given, stayers, base).predict(
-                        wider, given
-                    )
+                    after = self._after(step, design, given, stayers, base)
+                    later = np.zeros(known.shape)
                     later[goes_on, own:] = (learnt[:, own:] - after)[goes_on]
                     target[lost, own:], learnt[goes_on | lost, own:] = (
                         after[lost],
@@ -160,16 +176,8 @@ class SequentialRegression:
                 assert isinstance(value, np.ndarray)
                 residual = np.nan_to_num(learnt - factual) * seen[:, None]
                 prognosis = regression.as_feature().predict(design, given * 0 + given.mean(axis=0))
-                fits.append(
-                    StepFit(
-                        regression,
-                        value,
-                        residual,
-                        later,
-                        target - factual,
-                        prognosis[:, -1].copy(),
-                    )
-                )
+                residuals = Residuals(residual, later, target - factual)
+                fits.append(StepFit(regression, value, residuals, prognosis[:, -1].copy()))
                 behind.append((self._exchanged(target, factual, value), value))
             # One step seldom has the patients to show who responds, but the next tends to be alike.
             if isinstance(found := fits[0].regression.models[-1].model, AdaptiveRegression):
@@ -178,7 +186,15 @@ class SequentialRegression:
                 )
                 hints = slopes if hints is None else slopes + hints / 2
             ahead = behind
+            del design  # Or it would stay while the next is built.
             yield step, fits
+
+    def _after(
+        self, step: int, design: Design, given: np.ndarray, target: np.ndarray, base: _Base
+    ) -> np.ndarray:
+        """Return the mean of targets (m, J), given the step's own outcome as well."""
+        wider = self.assignment.design_after(step, design)
+        return self._fit("after", step, wider, given, target, base).predict(wider, given)
 
     def _exchanged(self, target: np.ndarray, factual: np.ndarray, value: np.ndarray) -> np.ndarray:
         """Return targets whose mean has moved from `factual` to `value`; a risk stays a risk."""
@@ -199,7 +215,7 @@ class SequentialRegression:
         design: Design,
         given: np.ndarray,
         target: np.ndarray,
-        base: dict[str, tuple[StepRegression, np.ndarray]],
+        base: _Base,
     ) -> StepRegression:
         """Regress targets (m, J), which are NaN where unknown. `base` keeps the first plan's."""
         stage, family = self.assignment.stage(step), self.family
