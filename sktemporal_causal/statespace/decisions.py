@@ -10,7 +10,8 @@ from ..data.cohort import Cohort
 from . import thresholds
 from .accounts import CURVATURE, SETTING, Account, Dictionary, Frame, Search, frame_of
 from .columns import sample_of
-from .record import NOW, WINDOWS, Rows, products, squares
+from .misfit import misfit_score
+from .record import NOW, RECENT, Rows, products, squares
 from .regression import regress
 
 
@@ -36,7 +37,12 @@ class Policy:
 
     def design(self, rows: Rows, at: np.ndarray, account: Account) -> np.ndarray:
         """Return an account's regressors at the rows `at`."""
-        return Dictionary(self.frame, rows, at).design(account.terms, account.sees_state)
+        X = np.empty((len(at), len(account.coef)))
+        for some, part in rows.chunks():
+            inside = slice(*np.searchsorted(at, [some.start, some.stop]))
+            words = Dictionary(self.frame, part, at[inside] - some.start)
+            X[inside] = words.design(account.terms, account.sees_state)
+        return X
 
     def mean(self, linear: np.ndarray) -> np.ndarray:
         """Return the propensity or the expected dose, from the linear predictor."""
@@ -87,7 +93,8 @@ def fit_policy(cohort: Cohort, rows: Rows, column: int, known_hidden: bool) -> P
     if rows.reader.direct_paths:
         # A second start helps only where the accounts are close.
         close = known_hidden or record.evidence - alone.evidence < thresholds.FAR_BEHIND
-        imitation = () if known_hidden else WINDOWS
+        # Beside the state, a running score that imitates it would only serve to cancel it.
+        imitation = () if known_hidden else RECENT
         starts = [record.terms, alone.terms][: 1 + close]
         mixed = _best([search.extend(t, state=True, imitation=imitation) for t in starts])
         if mixed.terms != record.terms:
@@ -101,15 +108,23 @@ def fit_policy(cohort: Cohort, rows: Rows, column: int, known_hidden: bool) -> P
         surcharge -= thresholds.PERFECT_READER_LOG_ODDS
         plain = search.extend(setting, state=False, imitation=(NOW,))
         rival = max(plain.evidence, rival - surcharge)
-    lead = max(alone.evidence - rival, mixed.evidence - record.evidence)
+    # A rule that the terms only approximate leaves a little for the state to explain.
+    added, missed = mixed.evidence - record.evidence, max(record.evidence - alone.evidence, 0)
+    added = min(added, max(added - thresholds.MISFIT_SHARE * missed, 0))
+    lead = max(alone.evidence - rival, added)
     # Decisions that do not even go with the state, as in a trial, leave nothing to doubt.
     if (link := alone.evidence - search.extend(setting, state=False, record=False).evidence) < 0:
         lead = min(lead, link + thresholds.DOUBT_FROM)
     # The filter is an estimate, and some term of the record can always mend a little of its error.
     pure = mixed.evidence - alone.evidence < thresholds.LEAST_MIXTURE_GAIN * len(at)
-    near = _best([record, mixed]).evidence - alone.evidence < thresholds.NEAR_SHARE * link
+    best = _best([record, mixed])
+    near = link > 0 and best.evidence - alone.evidence < thresholds.MISFIT_SHARE * link
+    score = misfit_score(cohort, search.words, alone, best) if near and not pure else 0.0
+    pure |= score > thresholds.MISFIT_Z
+    # Without later covariates to show otherwise, the gap may be misfit.
+    suspect = pure or np.isnan(score) or alone.evidence - rival > thresholds.DOUBT_FROM
     return Policy(
-        frame, record, alone if pure else mixed, lead, alone if near and link > 0 else None
+        frame, record, alone if pure else mixed, lead, alone if near and suspect else None
     )
 
 

@@ -175,8 +175,9 @@ class StateSpaceModel:
         """Return arrays (rows, ...) for an encoded panel: fields of `Beliefs`, or any of these.
 
         ``"predicted"`` and ``"predicted_covariance"`` describe the state before the row's own
-        covariates, ``"errors"`` are each proxy's standardised innovation, and ``"bound"`` is the
-        variational bound on the log-likelihood of the row's proxies, given the rows before.
+        covariates, and ``"transition"`` is the matrix that led there. ``"errors"`` are each proxy's
+        standardised innovation, and ``"bound"`` is the variational bound on the log-likelihood of
+        the row's proxies, given the rows before.
         """
         k, d = self.loadings.shape[1], len(self.columns.proxies)
         shapes = dict.fromkeys(("mean", "total", "predicted"), (k,)) | {"errors": (d,), "bound": ()}

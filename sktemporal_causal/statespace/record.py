@@ -1,5 +1,6 @@
 """What a clinician or an outcome may follow in the record: values, scores, trends and cut-offs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,12 +18,10 @@ Window = tuple[str, float]
 NOW: Window = ("lag", 0)
 CHANGE: Window = ("change", 1)
 MEAN: Window = ("average", 1.0)
+RECENT: tuple[Window, ...] = (NOW, CHANGE, ("lag", 1), ("lag", 2))
 WINDOWS: tuple[Window, ...] = (
-    NOW,
-    CHANGE,
+    *RECENT,
     MEAN,
-    ("lag", 1),
-    ("lag", 2),
     ("sum", 3),
     *((name, rate) for name in ("fading", "average") for rate in thresholds.FADING),
 )
@@ -99,24 +98,35 @@ class Rows:
     @cached_property
     def record(self) -> np.ndarray:
         """Each column's latest value, that of each proxy's curve, and flags of gaps, (rows, p)."""
-        reader, values = self.reader, self.panel.values
-        parts = [np.empty((len(values), len(reader.changing)), dtype=np.float32)]
-        for part in ragged.row_chunks(values):
-            parts[0][part] = reader.scaler.transform(values[part])[:, reader.changing].clip(-5, 5)
-        parts += [
-            reader.model.curves(self.panel)[:, reader.curved],
-            np.isnan(values[:, reader.gaps]),
-        ]
-        record = np.concatenate(parts, axis=1, dtype=np.float32)
-        return np.nan_to_num(ragged.carry_forward(record, self.panel.lengths), copy=False)
+        reader = self.reader
+        width = len(reader.changing) + len(reader.curved) + len(reader.gaps)
+        record = np.empty((len(self.panel.values), width), dtype=np.float32)
+        for some, rows in self.chunks():
+            values = rows.panel.values
+            parts = [reader.scaler.transform(values)[:, reader.changing].clip(-5, 5)]
+            if reader.curved:
+                parts.append(reader.model.curves(rows.panel)[:, reader.curved])
+            part = np.hstack([*parts, np.isnan(values[:, reader.gaps])], dtype=np.float32)
+            record[some] = np.nan_to_num(ragged.carry_forward(part, rows.panel.lengths), copy=False)
+        return record
+
+    def chunks(self) -> Iterator[tuple[slice, "Rows"]]:
+        """Yield (which rows, those rows) for consecutive patients, few enough for copies."""
+        panel = self.panel
+        for part in ragged.chunks(panel.lengths, thresholds.MOST_ROWS):
+            begin = panel.first_rows[part.start]
+            some = slice(begin, begin + panel.lengths[part].sum())
+            yield some, self._part(np.arange(part.start, part.stop), some)
 
     def take(self, n: int) -> "Rows":
         """Return the rows of the first n patients."""
-        if n == len(self.panel):
+        return self._part(np.arange(n), slice(self.panel.lengths[:n].sum()))
+
+    def _part(self, patients: np.ndarray, rows: slice) -> "Rows":
+        if len(patients) == len(self.panel):
             return self
-        panel = self.panel.take(np.arange(n))
-        parts = (values[: len(panel.values)] for values in vars(self.beliefs).values())
-        return Rows(self.reader, panel, Beliefs(*parts))
+        beliefs = Beliefs(*(values[rows] for values in vars(self.beliefs).values()))
+        return Rows(self.reader, self.panel.take(patients), beliefs)
 
 
 def products(left: np.ndarray, right: np.ndarray) -> np.ndarray:

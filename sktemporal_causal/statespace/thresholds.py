@@ -86,9 +86,11 @@ FORESIGHT_ERROR = 0.3
 CORRECT_FROM = 2.0
 # Log odds down to which the interval spans both accounts: a probability of 5%.
 DOUBT_FROM = -3.0
-# It also spans both where the best account gains under this share beyond what the state alone
-# explains. A state that is not quite linear, or not quite normal, leaves as much unexplained.
-NEAR_SHARE = 0.1
+# Neither account is exact. Each may miss this share of what it explains, for the other to find.
+MISFIT_SHARE = 0.1
+# Standard errors by which the next covariates must bear out the record's terms, for those to count
+# as mending the filter and not as a clinician's rule.
+MISFIT_Z = 2.0
 
 # The outcome.
 # A regression is trusted with this many rows for each column that it does not shrink.

@@ -238,7 +238,8 @@ class VTD(DoublyRobustEstimator):
             return None
         trained = "cohort_" in vars(self) and panel is self.cohort_.panel
         beliefs = self.rows_.beliefs if trained else self.reader_.model.filter(panel)
-        return np.hstack([beliefs.mean, beliefs.total / np.maximum(panel.steps, 1)[:, None]])
+        earlier = np.maximum(panel.steps, 1, dtype=np.float32)[:, None]
+        return np.hstack([beliefs.mean, beliefs.total / earlier])
 
     def _prepare(self, regimes: tuple[Regime, Regime]) -> None:
         super()._prepare(regimes)
