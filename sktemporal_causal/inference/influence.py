@@ -119,7 +119,9 @@ class Differences:
         to_axes = np.pad(to_axes[:, : most_axes(m) - 1], ((0, 1), (0, 0)))
         # The last axis is what is not linear in the answers.
         curve = np.append(np.zeros(len(centre) - 1), 1) - to_axes @ (plain.gram[-1] @ to_axes / m)
-        if (spread := (columns @ curve).std()) > 1e-4 * fitted.std() > 1e-9 * np.abs(fitted).max():
+        # Anything smaller is rounding, as in an effect that is the same for everyone.
+        least = 1e-4 * max(fitted.std(), error.std(), 1e-5 * np.abs(fitted).max())
+        if (spread := (columns @ curve).std()) > least:
             to_axes = np.column_stack([to_axes, curve / spread])
         weight = weights[0] * weights[1]
         sums = Scatter.of(columns, weight, weight[:, None] * np.column_stack([error, fitted]))

@@ -12,6 +12,7 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback, LRScheduler
 from skorch.helper import predefined_split
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import OneCycleLR
 
 from ..runtime.progress import progress
 from .batching import Batch, BatchIterator, Sequences
@@ -25,7 +26,7 @@ TRAINING_RANGES: dict[str, tuple[type, float]] = {
     "lr": (Real, 0),
 }
 VALIDATION_SHARE = 0.15
-_MAX_GRADIENT_NORM = 20.0
+_MAX_GRADIENT_NORM, _WARM_UP = 20.0, 0.15
 
 
 class DivergenceError(FloatingPointError):
@@ -160,13 +161,17 @@ def train(
     clusters : ndarray of shape (n,), optional
         A cluster's patients stand together, and are held out together.
     anneal : bool
-        Whether the learning rate falls to 0 by the last epoch, so that the weights settle.
+        Whether the learning rate first rises, which spares good starting values, and then falls to
+        0, so that the weights settle.
     """
     device = check_device(settings.device)
     cut = validation_cut(np.arange(len(data)) if clusters is None else clusters)
+    training = data.subset(slice(cut))
     callbacks = [KeepBest(settings.patience, min_gain, settings.verbose)]
     if anneal:
-        callbacks.append(LRScheduler("CosineAnnealingLR", T_max=max(settings.max_epochs, 1)))
+        updates = settings.max_epochs * len(training.split(settings.batch_size))
+        cycle = {"total_steps": updates + 1, "pct_start": _WARM_UP, "cycle_momentum": False}
+        callbacks.append(LRScheduler(OneCycleLR, step_every="batch", max_lr=settings.lr, **cycle))
     with seeded(seed), torch.enable_grad():
         net = SequenceNet(
             build_module(build).float(),
@@ -186,7 +191,7 @@ def train(
             verbose=0,
         )
         net.best_epoch_ = 0
-        net.fit(data.subset(slice(cut)))
+        net.fit(training)
     # Nothing that stays may hold patient data or tensors on a GPU. A batch can be one patient.
     net.train_split, net.device = None, "cpu"
     for epoch in net.history:

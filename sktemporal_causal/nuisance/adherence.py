@@ -90,6 +90,22 @@ class Adherence:
             regime.memo[regime.steps] = new
         return new
 
+    def effective_shares(self, least: float) -> tuple[float, float]:
+        """Return the smallest effective share of patients, at steps that `least` of them reach.
+
+        The first is by one step's weights alone, and the second by their product so far.
+        """
+        cohort = self.assignment.cohort
+        product, shares = np.ones(len(cohort)), np.ones(2)
+        for step, decision in self.decisions.items():
+            patients = cohort.at(step)[0]
+            ratio = np.ones(len(patients)) if decision.ratio is None else decision.ratio
+            product[patients] = (product[patients] * ratio).clip(max=1e100)
+            if len(patients) >= min(least, len(cohort) / 2):
+                sizes = np.array([effective_size(ratio), effective_size(product[patients])])
+                shares = np.minimum(shares, sizes / len(patients))
+        return float(shares[0]), float(shares[1])
+
     def _chance(self, step: int, natural: np.ndarray) -> np.ndarray | None:
         if not self.regime.is_random or not self.regime.needs_natural:
             return None

@@ -8,7 +8,7 @@ import numpy as np
 from ..data.cohort import Cohort
 from ..estimand.regimes import Regime
 from ..regimes import Natural
-from .adherence import Adherence, default_max_weight, effective_size
+from .adherence import Adherence, default_max_weight
 from .regression import StepRegression
 from .second_order import MANY_COLUMNS, Kernel
 from .sequential import Residuals, SequentialRegression, StepFit
@@ -174,15 +174,8 @@ def _backwards(
 
 def _scarcity(adherence: Adherence) -> float:
     """Return 0 if the regime has many effective followers at every step, and 1 if few."""
-    cohort = adherence.assignment.cohort
-    product, share = np.ones(len(cohort)), 1.0
-    for step, decision in adherence.decisions.items():
-        patients = cohort.at(step)[0]
-        product[patients] *= 1.0 if decision.ratio is None else decision.ratio
-        product[patients] = product[patients].clip(max=1e100)
-        if len(patients) >= min(_FEW_FOLLOWERS, len(cohort) / 2):
-            share = min(share, effective_size(product[patients]) / len(patients))
-    return float(np.interp(share * len(cohort), [_FEW_FOLLOWERS, _ENOUGH_FOLLOWERS], [1, 0]))
+    followers = adherence.effective_shares(_FEW_FOLLOWERS)[1] * len(adherence.assignment.cohort)
+    return float(np.interp(followers, [_FEW_FOLLOWERS, _ENOUGH_FOLLOWERS], [1, 0]))
 
 
 def _agreement(gap: np.ndarray, cohort: Cohort) -> np.ndarray:

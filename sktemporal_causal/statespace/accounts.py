@@ -208,9 +208,10 @@ class Search:
 
         for window in self.windows:
             names = [Term(window, price, j, imitates=imitates[j]) for j in allowed(window)]
-            yield best_of(names, words.block(window)[:, allowed(window)])
+            block = words.block(window)
+            yield best_of(names, block if len(names) > width else block[:, allowed(window)])
             if width > 1:
-                blend = selector.blend(words.block(window)[:, :-1])
+                blend = selector.blend(block[:, :-1])
                 yield blend.gain, [Term(window, max(blend.price, price), weights=blend.weights)]
         for window in (NOW, CHANGE)[: len(self.windows)]:
             if window not in self._ladders:

@@ -172,8 +172,15 @@ def look_up(table: np.ndarray, bins: np.ndarray) -> np.ndarray:
 
 def pairwise(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean products of columns over the rows where both are known, and those counts."""
-    counts = (~np.isnan(left)).T.astype(left.dtype) @ ~np.isnan(right)
-    return np.nan_to_num(left).T @ np.nan_to_num(right) / np.maximum(counts, 1), counts
+    gaps = np.isnan(left), np.isnan(right)
+    if not (gaps[0].any() or gaps[1].any()):
+        return left.T @ right / max(len(left), 1), np.full(
+            left.shape[1:] + right.shape[1:], len(left)
+        )
+    counts = (~gaps[0]).T.astype(left.dtype) @ ~gaps[1]
+    return np.where(gaps[0], 0, left).T @ np.where(gaps[1], 0, right) / np.maximum(
+        counts, 1
+    ), counts
 
 
 def _informative(

@@ -102,7 +102,7 @@ class StateSpaceModel:
         data = Sequences(lengths, self._rows(panel), {"sample_weight": cohort.weights[patients]})
         size = min(settings.batch_size, -(-len(data) // thresholds.LEAST_BATCHES))
         share = min(thresholds.ROWS_AN_EPOCH / len(panel.steps), 1)
-        epochs = min(settings.max_epochs, max(round(share * settings.max_epochs), 2))
+        epochs = min(settings.max_epochs, max(round(share * settings.max_epochs), 1))
         schedule = settings.get_params(deep=False) | {"batch_size": size, "max_epochs": epochs}
         sizes = settings.width, settings.n_heads, settings.n_layers
         self.net = train(

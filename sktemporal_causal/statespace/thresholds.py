@@ -97,13 +97,17 @@ MISFIT_Z = 2.0
 ROWS_A_COLUMN = 10
 # A direct path from the past to the outcome is let in as its chi-squared passes this, at two
 # standard errors. Until then it keeps this share of its estimate.
-DIRECT_CHI_SQUARED, CLOSED_SHARE = 4.0, 0.05
+DIRECT_CHI_SQUARED, CLOSED_SHARE = 4.0, 0.5
+# Where columns keep nothing of their own from step to step, the state holds all that lasts, and the
+# model can be trusted. The two settings below run from their first value to their second as the
+# correlation of what the state leaves runs between these.
+OWN_MEMORY = (0.1, 0.4)
 # The doubly robust mean and the model's count equally when they are this many standard errors
 # apart. Nearer, the model's counts for more, and further, for less and less.
-EVEN_GAP = 1.5
+EVEN_GAP = (1.5, 0.5)
 # The prior mean and standard deviation of the doubly robust regressions' share in what tells
 # patients apart. Pseudo-outcomes update it.
-SHAPE_SHARE = (0.5, 0.4)
+SHAPE_SHARE, SHAPE_SPREAD = (0.25, 0.9), 0.3
 # The standard deviation of the correction's relative error that resampling cannot show, since it
 # comes from the state's model: from its form, and, over the root of the number of patients, from
 # its weights.

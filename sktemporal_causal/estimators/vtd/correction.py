@@ -11,6 +11,7 @@ from ...inference.influence import cluster_sums
 from ...nuisance.targeting import first_options, precision
 from ...runtime.progress import progress
 from ...statespace import thresholds
+from ...statespace.columns import pairwise, sample_of
 from ...statespace.decisions import Policy, Revelation, inverse_propensities
 from ...statespace.outcomes import Outlook, Plan, follow
 from ...statespace.record import Rows
@@ -60,16 +61,23 @@ class Corrector:
         self.cohort: Cohort = fitter.assignment.cohort
         self.revelation = Revelation(policies, self.cohort, rows)
         self.row_weights = inverse_propensities(weighted_by, self.cohort, rows)
+        memory = _own_memory(rows)
+        self.even_gap = np.interp(memory, thresholds.OWN_MEMORY, thresholds.EVEN_GAP)
+        self.shape_prior = np.interp(memory, thresholds.OWN_MEMORY, thresholds.SHAPE_SHARE)
         self._outlooks: dict[Hashable, Outlook] = {}
 
     def amendment(self, name: ArmName) -> Amendment:
         """Return the amendment of an arm that the fitter has fitted."""
-        arm, modelled = self.fitter.trained(name)[1], self._modelled(name)
+        (adherence, arm), modelled = self.fitter.trained(name), self._modelled(name)
         stage = self.fitter.assignment.stage(arm.start)
         gap = arm.share @ (arm.fitted - modelled)
         errors = np.column_stack([arm.error(horizon) for horizon in range(len(gap))])
         errors *= stage.weights[:, None] / stage.weights[arm.share > 0].sum()
-        noise = thresholds.EVEN_GAP**2 * np.sum(cluster_sums(errors, stage.groups) ** 2, axis=0)
+        noise = self.even_gap**2 * np.sum(cluster_sums(errors, stage.groups) ** 2, axis=0)
+        # The gap varies by what the model saves, as in Hausman's test. It pools the steps that
+        # weights multiply, so with one decision it saves nothing and its only offer is bias.
+        one_step, all_steps = adherence.effective_shares(thresholds.ROWS_A_COLUMN)
+        noise *= 1 - all_steps / max(one_step, all_steps, 1e-300)
         return Amendment(
             self._outlooks[name[0]], gap, (gap**2 + 1e-300) / (gap**2 + noise + 1e-300)
         )
@@ -90,7 +98,7 @@ class Corrector:
             ]
         )
         x, y = (values - np.average(values, weights=weight) for values in (x, y))
-        prior, spread = thresholds.SHAPE_SHARE
+        prior, spread = self.shape_prior, thresholds.SHAPE_SPREAD
         size, terms = weight @ x**2, weight * x * (y - prior * x)
         step = terms.sum() * size / (size**2 + terms @ terms / spread**2 + 1e-300)
         return float(np.clip(prior + step, 0, 1))
@@ -132,3 +140,20 @@ class Corrector:
         at = cohort.at(min(plan.options))[1]
         outlook = self._outlooks[name[0]]
         return outlook.predict(outlook.columns(self.rows, at, plan.opening))[1]
+
+
+def _own_memory(rows: Rows) -> float:
+    """Return the mean correlation, from step to step, of what the state leaves of the columns."""
+    rows = rows.take(len(sample_of(rows.panel)))
+    reader, later, mean = rows.reader, np.flatnonzero(rows.panel.steps > 0), rows.beliefs.mean
+    if not len(later) or not len(reader.changing):
+        return 1.0
+    values = reader.scaler.transform(rows.panel.values)[:, reader.changing].clip(-5, 5)
+    state = np.column_stack([np.ones(len(later)), mean[later], mean[later - 1]])
+    inverse, rests = np.linalg.pinv(state.T @ state / len(state), hermitian=True), []
+    for part in (values[later], values[later - 1]):
+        rests.append(part - state @ inverse @ pairwise(state, part)[0])
+    known = np.sum(~np.isnan(rests[0] * rests[1]), axis=0)
+    product = np.nansum(rests[0] * rests[1], axis=0)
+    size = np.nansum(rests[0] ** 2 + rests[1] ** 2, axis=0) / 2
+    return float(np.average(product / (size + 1e-9), weights=known + 1e-9))

@@ -214,7 +214,7 @@ class VTD(DoublyRobustEstimator):
         self.amendments_: dict[ArmName, Amendment] = {}
         self.resamples_: dict[ArmName, tuple[list[Outlook], float]] = {}
         self.bridged_: dict[ArmName, tuple[np.ndarray, list[np.ndarray]]] = {}
-        self.shape_share_, self.outcome_noise_ = thresholds.SHAPE_SHARE[0], None
+        self.shape_share_, self.outcome_noise_ = 1.0, None
         if self.roles_:
             self.bridge_, self.basis_ = Bridge(cohort, self.roles_), Basis(cohort.n_clusters)
             self.proxy_strength_ = self.bridge_.strength()
