@@ -40,11 +40,13 @@ class _Finished(Exception):
 class KeepBest(Callback):
     """Stop when the held-out loss no longer falls, and restore the best weights.
 
-    The untrained weights count as epoch 0. An epoch is better only by more than `min_gain`.
+    The untrained weights count as epoch 0, with `handicap` added to their loss. An epoch is better
+    only by more than `min_gain`.
     """
 
-    def __init__(self, patience: int, min_gain: float, verbose: bool) -> None:
+    def __init__(self, patience: int, min_gain: float, verbose: bool, handicap: float = 0) -> None:
         self.patience, self.min_gain, self.verbose = patience, min_gain, verbose
+        self.handicap = handicap
 
     def on_train_begin(self, net: "SequenceNet", **_: Any) -> None:
         self.best_loss_, self.weights_ = math.inf, None
@@ -54,7 +56,7 @@ class KeepBest(Callback):
         if self.weights_ is None:
             batches = net.get_iterator(dataset_valid)
             total = sum(float(net.validation_step(b)["loss"]) * len(b[1]) for b in batches)
-            self._remember(net, total / len(dataset_valid), 0)
+            self._remember(net, total / len(dataset_valid) + self.handicap, 0)
 
     def on_epoch_end(self, net: "SequenceNet", **_: Any) -> None:
         epoch, loss = len(net.history), net.history[-1, "valid_loss"]
@@ -142,7 +144,7 @@ def train(
     seed: int,
     min_gain: float = 0.0,
     clusters: np.ndarray | None = None,
-    anneal: bool = False,
+    warm: bool = False,
 ) -> SequenceNet:
     """Train a module with early stopping, and return the net with the module on the CPU.
 
@@ -160,21 +162,23 @@ def train(
         The fall in held-out loss a patient that counts as an improvement.
     clusters : ndarray of shape (n,), optional
         A cluster's patients stand together, and are held out together.
-    anneal : bool
-        Whether the learning rate first rises, which spares good starting values, and then falls to
-        0, so that the weights settle.
+    warm : bool
+        Whether the module starts from values fitted to all of `data`. The learning rate then rises
+        gently, and falls to 0 so that the weights settle.
     """
     device = check_device(settings.device)
     cut = validation_cut(np.arange(len(data)) if clusters is None else clusters)
-    training = data.subset(slice(cut))
-    callbacks = [KeepBest(settings.patience, min_gain, settings.verbose)]
-    if anneal:
+    training, schedules = data.subset(slice(cut)), []
+    if warm:
         updates = settings.max_epochs * len(training.split(settings.batch_size))
         cycle = {"total_steps": updates + 1, "pct_start": _WARM_UP, "cycle_momentum": False}
-        callbacks.append(LRScheduler(OneCycleLR, step_every="batch", max_lr=settings.lr, **cycle))
+        schedules.append(LRScheduler(OneCycleLR, step_every="batch", max_lr=settings.lr, **cycle))
     with seeded(seed), torch.enable_grad():
+        module = build_module(build).float()
+        # A warm start has seen the held-out patients, which flatters it by at most this, as in AIC.
+        optimism = warm * sum(weights.numel() for weights in module.parameters()) / len(data)
         net = SequenceNet(
-            build_module(build).float(),
+            module,
             criterion=nn.Identity,
             optimizer=torch.optim.Adam,
             optimizer__fused=True,
@@ -186,7 +190,10 @@ def train(
             iterator_valid=BatchIterator,
             iterator_valid__batch_size=4 * settings.batch_size,
             train_split=predefined_split(data.subset(slice(cut, None))),
-            callbacks=callbacks,
+            callbacks=[
+                KeepBest(settings.patience, min_gain, settings.verbose, optimism),
+                *schedules,
+            ],
             device=device,
             verbose=0,
         )

@@ -111,7 +111,7 @@ class StateSpaceModel:
             SimpleNamespace(**schedule),
             seed,
             clusters=cohort.clusters[patients],
-            anneal=True,
+            warm=True,
         )
 
     def _links(self, cohort: Cohort, sample: Panel, curves: np.ndarray) -> np.ndarray:

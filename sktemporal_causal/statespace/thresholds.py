@@ -111,7 +111,7 @@ SHAPE_SHARE, SHAPE_SPREAD = (0.25, 0.9), 0.3
 # The standard deviation of the correction's relative error that resampling cannot show, since it
 # comes from the state's model: from its form, and, over the root of the number of patients, from
 # its weights.
-MODEL_ERROR, FILTER_ERROR = 0.2, 5.0
+MODEL_ERROR, FILTER_ERROR = 0.2, 12.0
 # In doubt, this share of the correction counts as a standard error. A 95% interval then always
 # reaches 1.4 standard errors past the corrected answer.
 DOUBT_SHARE = 0.75
