@@ -1,8 +1,8 @@
 """What VTD's networks contribute, on cohorts whose columns are not linear in the hidden state.
 
-    python -m benchmarks.vtd_ablation [--seeds 1000 1003] [--patients 2000]
+    python -m benchmarks.vtd_ablation [--seeds 1000 1008] [--patients 2000]
 
-Every variant is told that there is hidden confounding, so only the correction's size is compared.
+Every variant must find the hidden confounding for itself, as at the defaults.
 """
 
 import argparse
@@ -16,8 +16,11 @@ from .tables import print_header, print_row
 from .validation import load
 
 PLAIN = {"steps": 4, "dimensions": 1, "outcome": "continuous", "missing": 0, "dropout": 0}
+EIGHT = PLAIN | {"width": 8}
 COHORTS = {
-    "Vital signs that stray either way": ("vitals+hidden", PLAIN | {"width": 8}),
+    "Signs that stray either way": ("vitals+hidden", EIGHT | {"kinds": ["two_sided"]}),
+    "Half are U-shaped": ("vitals+hidden", EIGHT | {"kinds": ["u_shaped", "normal"]}),
+    "Four stages, any kind of column": ("stages+hidden", EIGHT),
     "Binary codes and counts": ("codes+hidden", PLAIN | {"width": 12}),
 }
 VARIANTS = {
@@ -31,7 +34,7 @@ VARIANTS = {
 def errors(case):
     """Return the adjusted answer's error, and then each variant's."""
     models = [
-        VTD(hidden_confounding=True, random_state=0, **settings).fit(case.X, case.A, case.y)
+        VTD(random_state=0, **settings).fit(case.X, case.A, case.y)
         for settings in VARIANTS.values()
     ]
     found = [model.ate(case.X) - case.truth for model in models]
@@ -40,7 +43,7 @@ def errors(case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs=2, default=[1000, 1003])
+    parser.add_argument("--seeds", type=int, nargs=2, default=[1000, 1008])
     parser.add_argument("--patients", type=int, default=2000)
     options = parser.parse_args()
     warnings.simplefilter("ignore")

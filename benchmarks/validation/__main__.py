@@ -14,20 +14,20 @@ from .runs import GROUP_OF, OURS, PEERS, run
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks" / "validation.md"
 # The number of seeds for (SequentialDR, GFormula, VTD, the peers), by family or else by group.
 SEEDS = {
-    "trials": (30, 20, 4, 30),
-    "measured": (15, 10, 4, 10),
-    "hidden": (0, 0, 4, 4),
-    "placebos": (10, 6, 3, 6),
-    "published": (8, 8, 3, 8),
+    "trials": (30, 20, 30, 30),
+    "measured": (15, 10, 10, 10),
+    "hidden": (0, 0, 10, 10),
+    "placebos": (10, 6, 6, 6),
+    "published": (8, 8, 8, 8),
     "proximal": (0, 0, 8, 8),
-    "regimes": (20, 10, 3, 20),
-    "clusters": (150, 50, 20, 8),
-    "diaz": (100, 20, 3, 20),
-    "grace": (50, 10, 3, 0),
-    "grace_against_usual_care": (50, 10, 3, 0),
-    "dose": (8, 8, 6, 8),
+    "regimes": (20, 10, 10, 20),
+    "clusters": (150, 50, 50, 8),
+    "diaz": (100, 20, 20, 20),
+    "grace": (50, 10, 10, 0),
+    "grace_against_usual_care": (50, 10, 10, 0),
+    "dose": (8, 8, 8, 8),
     "dose+hidden": (0, 0, 8, 8),
-    "sepsis+hidden": (0, 0, 3, 8),
+    "sepsis+hidden": (0, 0, 8, 8),
 } | {f"deep_ltmle_{steps}": (30, 15, 0, 30) for steps in (10, 20, 30)}
 REPEATED_STUDIES, RANDOM_STATES = ("depression", "liver", "melanoma", "labs", "scales"), range(1, 5)
 

@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from sktemporal_causal import VTD, Panel
+from sktemporal_causal import VTD, Panel, SequentialDR
 from sktemporal_causal.datasets import make_hidden_state
 from sktemporal_causal.exceptions import CohortNeededError
 from sktemporal_causal.regimes import Natural, Shift
@@ -92,7 +92,7 @@ def test_a_loaded_model_answers_what_was_asked(data, model):
 
 def test_a_time_to_event_is_corrected_at_every_horizon():
     data = make_hidden_state(2500, 3, outcome="event", dropout=0.05, confounding=2, random_state=4)
-    model = fit(data.X, data.A, data.y)
+    model = fit(data.X, data.A, data.y, hidden_confounding=True)
     assert_corrected(model, data.X, data.effect.mean(), 0.5)
     table = model.ate_table(data.X).set_index("quantity")
     truth, found = data.effect_by_horizon.mean(axis=0), table.loc["difference"]
@@ -129,6 +129,28 @@ def test_it_invents_no_correction(decide):
     lower, upper = model.ate_interval(X)
     assert not model.hidden_confounding_ and not model.hidden_bias(X).any()
     assert lower < 0 < upper < np.polyfit(A.mean(axis=1), y, 1)[0]
+
+
+def test_a_score_of_the_chart_that_comes_near_the_state_leaves_no_doubt():
+    def points(X):
+        return 0.3 * (np.digitize(X[:, -1], [-1, 0, 1]).sum(axis=1) - 9)
+
+    X, A, y = placebo(4000, 4, read=lambda z, noise: z + 0.8 * noise, decide=points)
+    models = fit(X, A, y), SequentialDR(random_state=0).fit(X, A, y)
+    (lower, upper), plain = (model.ate_interval(X) for model in models)
+    assert "none found" in str(models[0].summary())
+    assert lower < 0 < upper < lower + 1.2 * np.ptp(plain)
+
+
+def test_with_one_decision_the_model_leaves_the_mean_alone():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 1)) + rng.normal(size=(600, 8))
+    risk = X @ rng.normal(0, 0.25, 8)
+    A = rng.random(600) < expit(risk)
+    y = risk + A + 3 * rng.normal(size=600)
+    means = [fit(X, A, y, random_state=seed).ate(X) for seed in range(3)]
+    plain = SequentialDR(random_state=0).fit(X, A, y)
+    assert_allclose(means, plain.ate(X), atol=0.05 * np.ptp(plain.ate_interval(X)))
 
 
 def test_one_decision_gives_the_adjusted_answer_and_an_interval_that_spans_both():
