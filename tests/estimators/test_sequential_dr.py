@@ -129,7 +129,7 @@ def test_a_trials_constant_is_used_at_every_step():
     rng = np.random.default_rng(0)
     X, A = rng.normal(size=(500, 2, 1)), rng.random((500, 2)) < 0.4
     y = A.sum(axis=1) + rng.normal(size=500)
-    model = SequentialDR(DummyRegressor(), propensity=0.4, smoothing=0).fit(X, A, y)
+    model = SequentialDR(DummyRegressor(), propensity=0.4, smoothing=0, random_state=0).fit(X, A, y)
     assert model.potential_outcome(X, 0).mean() == pytest.approx(y[~A.any(axis=1)].mean(), abs=0.01)
 
 
