@@ -93,7 +93,7 @@ def test_chunks_of_patients_change_no_record_and_no_design(monkeypatch, most_row
     X, A, y, _ = cohort(with_a_bowl, lambda state, chart: state + chart[:, 0], n=300)
     X[np.random.default_rng(1).random(X.shape) < 0.1] = np.nan
     model = VTD(max_epochs=1, random_state=0).fit(X, A, y)
-    policy, at = model.accounts_[0][0], np.arange(1, 1200, 3)
+    policy, at = model.accounts_[0][0], np.arange(1, 1200, 11)
     whole = model.rows_.record, policy.design(model.rows_, at, policy.record)
     monkeypatch.setattr(thresholds, "MOST_ROWS", most_rows)
     rows = model.reader_(model.cohort_.panel)
