@@ -13,6 +13,9 @@ from .assignment import Assignment, mean_regressors
 from .propensity import LEAST_PROBABILITY, KnownPropensity, Propensity
 from .stages import Situation
 
+# A step that fewer reach says little of how variable the weights are.
+_FEW_PATIENTS = 10
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -105,6 +108,18 @@ class Adherence:
                 sizes = np.array([effective_size(ratio), effective_size(product[patients])])
                 shares = np.minimum(shares, sizes / len(patients))
         return float(shares[0]), float(shares[1])
+
+    def compounding(self) -> float:
+        """Return the share of the weights' variance that comes from multiplying steps."""
+        one_step, all_steps = self.effective_shares(_FEW_PATIENTS)
+        return 1 - all_steps / max(one_step, all_steps, 1e-300)
+
+    def unevenness(self) -> float:
+        """Return the share of its followers that uneven weights cost the regime; 0 in a trial."""
+        flags = [decision.follows for decision in self.decisions.values()]
+        followed = min((f.mean() for f in flags if len(f) >= _FEW_PATIENTS), default=1.0)
+        effective = self.effective_shares(_FEW_PATIENTS)[1]
+        return 1 - effective / max(followed, effective, 1e-300)
 
     def _chance(self, step: int, natural: np.ndarray) -> np.ndarray | None:
         if not self.regime.is_random or not self.regime.needs_natural:

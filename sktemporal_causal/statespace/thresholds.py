@@ -108,6 +108,9 @@ EVEN_GAP = (1.5, 0.5)
 # The prior mean and standard deviation of the doubly robust regressions' share in what tells
 # patients apart. Pseudo-outcomes update it.
 SHAPE_SHARE, SHAPE_SPREAD = (0.25, 0.9), 0.3
+# Balancing weights trade bias for variance. The interval allows for this many standard errors of
+# it, which is what they leave where the sickest are nearly always treated.
+BIAS_ALLOWANCE = 0.75
 # The standard deviation of the correction's relative error that resampling cannot show, since it
 # comes from the state's model: from its form, and, over the root of the number of patients, from
 # its weights.

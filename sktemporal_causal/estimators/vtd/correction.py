@@ -76,8 +76,7 @@ class Corrector:
         noise = self.even_gap**2 * np.sum(cluster_sums(errors, stage.groups) ** 2, axis=0)
         # The gap varies by what the model saves, as in Hausman's test. It pools the steps that
         # weights multiply, so with one decision it saves nothing and its only offer is bias.
-        one_step, all_steps = adherence.effective_shares(thresholds.ROWS_A_COLUMN)
-        noise *= 1 - all_steps / max(one_step, all_steps, 1e-300)
+        noise *= adherence.compounding()
         return Amendment(
             self._outlooks[name[0]], gap, (gap**2 + 1e-300) / (gap**2 + noise + 1e-300)
         )
