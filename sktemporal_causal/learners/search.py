@@ -14,6 +14,8 @@ _PROBES = ("valley", "sigmoid")
 _MOST_COLUMNS, _MOST_CURVES, _MOST_PRODUCTS, _MOST_ADDITIVE = 50, 6, 16, 40
 # A variable with no more values than this gets a step between each two, and no spline.
 FEW_VALUES = 8
+# The effective number of patients that a term's coefficient must rest on, by Kish's formula.
+_LEAST_SUPPORT = 10
 # A test makes many quick passes over its candidates, so they should stay in the nearest cache.
 _CELLS_AT_ONCE = 100_000
 
@@ -87,12 +89,26 @@ class Search:
         ):
             for j in _clear(score, len(_PROBES) * len(columns), _MOST_CURVES):
                 basis = self._curve(int(columns[j]), signal)
+                basis = [factor for factor in basis if self._is_supported(factor, multiplier)]
                 found.append(Block(tuple((factor, *multiplier) for factor in basis)))
         for shape, score in zip(_PROBES, scores[:, 0, :_MOST_ADDITIVE], strict=True):
             if score.sum() > len(score) + 2 * np.sqrt(2 * len(score)):
                 weak = columns[:_MOST_ADDITIVE].tolist()
                 found.append(Block(tuple((Factor(column, shape),) for column in weak)))
         return found
+
+    def _is_supported(self, factor: Factor, multiplier: Term) -> bool:
+        """Tell whether enough patients show how a factor modifies an effect.
+
+        In a tail where nearly all are treated, the few others would set the effect for all of it.
+        """
+        if not multiplier:
+            return True
+        X = self.variables.matrix([(factor,), multiplier, (factor, *multiplier)])[:]
+        X -= X.mean(axis=0)
+        gram = X.T @ X
+        leverage = (X[:, 2] - X[:, :2] @ np.linalg.lstsq(gram[:2, :2], gram[:2, 2])[0]) ** 2
+        return bool(leverage.sum() ** 2 > _LEAST_SUPPORT * leverage @ leverage)
 
     def _probe(self, u: np.ndarray) -> np.ndarray:
         """Test each probe of variables (c, m) beyond their lines, shape (probes, signals, c)."""

@@ -44,6 +44,18 @@ def test_many_weak_curves_are_found_together():
     assert fit_table(mean, n=1000, d=30, noise=1.0)[1] < 0.3
 
 
+def test_one_untreated_patient_does_not_set_the_effect_among_the_sickest():
+    rng = np.random.default_rng(0)
+    x = np.sort(rng.lognormal(0, 0.6, 3000))
+    A, effect = 1.0 * ((rng.random(3000) < 0.5) | (x > 2.5))[:, None], np.tanh(2 * (x - 1))
+    y = x + A[:, 0] * effect + 0.3 * rng.normal(size=3000)
+    A[-140], y[-140] = 0, y[-140] + 3
+    design = Design.stack([(x[:, None], True)])
+    model = Learner().fit(design, A, y, probability=False)
+    found = model.predict(design, np.ones_like(A)) - model.predict(design, np.zeros_like(A))
+    assert np.sqrt(np.mean((found - effect) ** 2)) < 0.25
+
+
 def test_boosting_takes_what_products_cannot():
     model, error = fit_table(lambda X, a: 4.0 * (X[:, :3] > 0).all(axis=1))
     assert model.boosting is not None and error < 0.55
