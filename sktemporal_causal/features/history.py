@@ -7,11 +7,14 @@ import numpy as np
 
 from ..data import Panel, ragged
 from ..data.cohort import Cohort
+from .curves import NO_CURVES, Curves
 from .design import Design
 from .summary import ObservedSummary, Records
 
 CHART_LAGS = 2
 TREATMENT_LAGS = 12
+# Curves are settled long before this many rows, or values.
+_MOST_ROWS, _MOST_VALUES = 30_000, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,24 @@ class HistoryFeatures:
     charts of the last steps, of the first step and on average, the sum of the charts at which
     treatment was given, which values were measured, and the time. It never looks ahead.
 
+    Parameters
+    ----------
+    cohort : Cohort
+    curved : bool
+        Whether the summary also holds `Curves` of the columns. The cohort must then be shuffled.
+
     Attributes
     ----------
     state : ndarray of shape (p, r), or None
         Combinations of those p columns that the summary ends with; see `with_state`.
     """
 
-    def __init__(self, cohort: Cohort) -> None:
+    def __init__(self, cohort: Cohort, curved: bool = False) -> None:
         panel = cohort.panel
         self.outcome = Standardizer.fit(cohort.factual()[1][:, None])
         self.chart = Standardizer.fit(panel.values)
+        sample = panel.values[: min(_MOST_ROWS, _MOST_VALUES // max(panel.shape[2], 1))]
+        self.curves = Curves.fit(self.chart.transform(sample)) if curved else NO_CURVES
         self.static = Standardizer.fit(panel.static)
         self.sometimes_missing = np.isnan(panel.values).any(axis=0)
         self.static_missing = np.isnan(panel.static).any(axis=0)
@@ -115,6 +126,8 @@ class HistoryTable(Records):
     ----------
     filled : ndarray of shape (rows, d)
         The standardised covariates with each column's latest value, or 0 before its first.
+    curves : ndarray of shape (rows, c)
+        The same for the features' curves.
     missing : ndarray of shape (rows, d)
     treatments : ndarray of shape (rows, q)
         As `HistoryFeatures.regressors`.
@@ -125,16 +138,21 @@ class HistoryTable(Records):
         assert panel.treatments is not None
         self.features = features
         self.filled: np.ndarray = np.empty(panel.values.shape, dtype)
+        self.curves: np.ndarray = np.empty((len(self.filled), len(features.curves.columns)), dtype)
         for part in ragged.row_chunks(self.filled):
             self.filled[part] = features.chart.transform(panel.values[part])
+            self.curves[part] = features.curves(self.filled[part])
         self.missing = np.isnan(self.filled)
         if self.missing.any():
-            self.filled = ragged.carry_forward(self.filled, panel.lengths)
-            self.filled[np.isnan(self.filled)] = 0
+            self.filled, self.curves = (
+                np.nan_to_num(ragged.carry_forward(values, panel.lengths), copy=False)
+                for values in (self.filled, self.curves)
+            )
         else:
             self.missing = np.broadcast_to(False, self.filled.shape)
         self.static = features.static_values(panel)
-        series = {"covariates": self.filled, "missing": self.missing, "static": self.static}
+        series = {"covariates": self.filled, "curves": self.curves}
+        series |= {"missing": self.missing, "static": self.static}
         super().__init__(panel.lengths, series | features.treatment_series(panel.treatments, dtype))
         self.treatments = self.series["treatments"]
         self._clock = self.steps[:, None]
@@ -158,8 +176,8 @@ class HistoryTable(Records):
     def _design(self, summary: ObservedSummary) -> Design:
         features, rows = self.features, summary.rows
         read, depth = summary.read, features.depth
-        now, static = read(("covariates", 0)), read(("static", 0))
-        parts = [(now, True), (static, True), (self._clock[rows], True)]
+        now, curves, static = (read((series, 0)) for series in ("covariates", "curves", "static"))
+        parts = [(now, True), (static, True), (self._clock[rows], True), (curves, True)]
         parts.append((read(("missing", 0), np.flatnonzero(features.sometimes_missing)), False))
         if depth > 0:
             total, seen = read(("treatments", "sum")), np.float32(summary.steps[:, None] + 1)
@@ -168,6 +186,8 @@ class HistoryTable(Records):
                 (np.hstack([lags[0], total]), True),
                 (np.hstack([total[:, :0], *lags[1:]]), False),
                 ((read(("covariates", "sum")) + now) / seen, True),
+                ((read(("curves", "sum")) + curves) / seen, True),
+                (read(("curves", 1)), False),
                 (read(("covariates", "first")), True),
                 (read(("exposure", "sum")), False),
                 ((total[:, :, None] * static[:, None]).reshape(len(rows), -1), False),

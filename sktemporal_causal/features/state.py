@@ -34,7 +34,8 @@ def with_state(features: HistoryFeatures, cohort: Cohort) -> HistoryFeatures:
     past = side_by_side(table.at(rows).values, table.treatments[rows])
     features = copy.copy(features)
     # The step's own treatment is adjusted for, but is no part of the state before it.
-    features.state = _canonical_axes(past, table.filled[rows + 1])[:width]
+    future = np.hstack([table.filled[rows + 1], table.curves[rows + 1]])
+    features.state = _canonical_axes(past, future)[:width]
     return features
 
 

@@ -36,9 +36,6 @@ class Recipe:
         Fitted to the pseudo-outcomes, in place of the regressions at the start.
     targeted : bool
         False for the plain regressions, with no use of weights.
-    bias_allowance : float
-        The bias, in standard errors, that intervals allow for where balancing weights stand in for
-        uneven exact ones.
     """
 
     outcome: Learner = field(default_factory=Learner)
@@ -46,7 +43,6 @@ class Recipe:
     precision: str | None = "variance"
     final: Learner | None = None
     targeted: bool = True
-    bias_allowance: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -184,8 +180,6 @@ class ArmFitter:
                 terms[stage.patients] = (
                     stage.weights * arm.error(horizon) / stage.weights[share > 0].sum()
                 )
-                if bias := self.recipe.bias_allowance * arm.scores.smoothing:
-                    terms *= np.sqrt(1 + bias**2 * self._adherences[name[0]].unevenness())
                 slope = share @ shift_slope(cohort.schema.outcome_family, arm.fitted[:, horizon])
                 self._levels[name, horizon] = self._basis.level(
                     cluster_sums(terms, cohort.clusters), slope

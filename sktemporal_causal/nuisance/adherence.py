@@ -114,13 +114,6 @@ class Adherence:
         one_step, all_steps = self.effective_shares(_FEW_PATIENTS)
         return 1 - all_steps / max(one_step, all_steps, 1e-300)
 
-    def unevenness(self) -> float:
-        """Return the share of its followers that uneven weights cost the regime; 0 in a trial."""
-        flags = [decision.follows for decision in self.decisions.values()]
-        followed = min((f.mean() for f in flags if len(f) >= _FEW_PATIENTS), default=1.0)
-        effective = self.effective_shares(_FEW_PATIENTS)[1]
-        return 1 - effective / max(followed, effective, 1e-300)
-
     def _chance(self, step: int, natural: np.ndarray) -> np.ndarray | None:
         if not self.regime.is_random or not self.regime.needs_natural:
             return None

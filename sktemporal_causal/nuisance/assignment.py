@@ -46,7 +46,7 @@ class Assignment:
     @cached_property
     def features(self) -> HistoryFeatures:
         """The scales of the summary of a history."""
-        return with_state(HistoryFeatures(self.cohort), self.cohort)
+        return with_state(HistoryFeatures(self.cohort, curved=True), self.cohort)
 
     @cached_property
     def table(self) -> HistoryTable:
@@ -90,10 +90,10 @@ class Assignment:
         return Recent(_MOST_DESIGN_CELLS // (width * len(self.cohort)))
 
     def covariates(self, step: int) -> np.ndarray:
-        """Return a stage's latest and static covariates, standardised, shape (m, d + s)."""
+        """Return a stage's latest covariates, their curves and static columns, (m, d + c + s)."""
         stage, table = self.stage(step), self.table
-        parts = table.filled.take(stage.rows, axis=0), table.static[stage.patients]
-        return np.hstack(parts, dtype=np.float32)
+        latest = (values.take(stage.rows, axis=0) for values in (table.filled, table.curves))
+        return np.hstack([*latest, table.static[stage.patients]], dtype=np.float32)
 
     def propensity(self, step: int) -> Propensity | KnownPropensity:
         """Return the distribution of the treatments at `step`, held out for its stage."""

@@ -8,6 +8,7 @@ from scipy import stats
 
 from ..data import Panel, ragged
 from ..features.history import Standardizer
+from ..features.matrices import pairwise
 from . import thresholds
 
 MISSING = -1
@@ -168,19 +169,6 @@ def look_up(table: np.ndarray, bins: np.ndarray) -> np.ndarray:
     found = table[np.arange(len(table)), bins]
     found[bins == MISSING] = np.nan
     return found
-
-
-def pairwise(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean products of columns over the rows where both are known, and those counts."""
-    gaps = np.isnan(left), np.isnan(right)
-    if not (gaps[0].any() or gaps[1].any()):
-        return left.T @ right / max(len(left), 1), np.full(
-            left.shape[1:] + right.shape[1:], len(left)
-        )
-    counts = (~gaps[0]).T.astype(left.dtype) @ ~gaps[1]
-    return np.where(gaps[0], 0, left).T @ np.where(gaps[1], 0, right) / np.maximum(
-        counts, 1
-    ), counts
 
 
 def _informative(

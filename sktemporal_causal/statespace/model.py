@@ -11,10 +11,11 @@ import torch
 from ..data import Panel, ragged
 from ..data.cohort import Cohort
 from ..families import Family
+from ..features.matrices import pairwise
 from ..nn.batching import Sequences
 from ..nn.net import SequenceNet, train
 from . import thresholds
-from .columns import Columns, look_up, pairwise, sample_of
+from .columns import Columns, look_up, sample_of
 from .networks import StateSpaceVAE
 from .start import Start, find_start
 

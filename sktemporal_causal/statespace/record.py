@@ -8,6 +8,7 @@ import numpy as np
 from scipy import signal
 
 from ..data import Panel, ragged
+from ..features.curves import STRAIGHT
 from ..features.history import Standardizer
 from . import thresholds
 from .columns import sample_of
@@ -61,7 +62,7 @@ class Reader:
             j
             for j, (proxy, curve) in enumerate(zip(proxies, model.curves(sample).T, strict=True))
             if not (proxy.flag or model.columns.static_only)
-            and np.nanmean(curve * values[:, proxy.column]) < thresholds.STRAIGHT
+            and np.nanmean(curve * values[:, proxy.column]) < STRAIGHT
         ]
         self.gaps = np.flatnonzero(np.isnan(panel.values).any(axis=0))
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 from ..data import ragged
+from ..features.curves import KNOTS, hinges, optimal_scaling
+from ..features.matrices import pairwise
 from . import thresholds
-from .columns import Proxy, look_up, pairwise
+from .columns import Proxy, look_up
 
-_KNOTS = (-0.8, 0.0, 0.8)
 _FACTOR_ITERATIONS, _TOLERANCE = 60, 1e-3
 
 
@@ -54,7 +56,7 @@ def find_start(
     bins, context = rows["bins"], rows["context"]
     shares = np.array([proxy.shares for proxy in proxies])
     scores = np.array([proxy.scores for proxy in proxies])
-    curves = _curves(scores, shares, bins) if curved else scores
+    curves = _curves(scores, bins) if curved else scores
     values = look_up(curves, bins)
     shifts = pairwise(values, context)[0] @ np.linalg.inv(
         (context.T @ context + 10 * np.eye(context.shape[1])) / len(context)
@@ -109,29 +111,11 @@ def _own_past(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.stack([latest, total / (count + 1)], axis=2)
 
 
-def _curves(scores: np.ndarray, shares: np.ndarray, bins: np.ndarray) -> np.ndarray:
-    """Return the curve of each column that goes best with curves of the others, (d, N_BINS).
-
-    This is optimal scaling, as in multiple correspondence analysis. A line is kept unless a curve
-    clearly beats it.
-    """
-    basis = np.stack([scores, *(np.abs(scores - knot) for knot in _KNOTS)], axis=2)
-    basis -= np.einsum("db,dbj->dj", shares, basis)[:, None]
-    d, _, width = basis.shape
-    for j in range(width):
-        overlap = np.einsum("db,db,dbi->di", shares, basis[:, :, j], basis[:, :, :j])
-        basis[:, :, j] -= np.einsum("dbi,di->db", basis[:, :, :j], overlap)
-        size = np.sqrt(np.sum(shares * basis[:, :, j] ** 2, axis=1, keepdims=True))
-        basis[:, :, j] /= np.where(size > 0.02, size, np.inf)
-    expanded = look_up(basis.astype(np.float32), bins).reshape(len(bins), -1)
-    products, counts = pairwise(expanded, expanded)
-    others = 1 - np.kron(np.eye(d), np.ones((width, width)))
-    z = (products * np.sqrt(counts) * others).reshape(d, width, -1)
-    agreement = z @ z.transpose(0, 2, 1)
-    sizes, directions = np.linalg.eigh(agreement)
-    best = directions[:, :, -1] * np.where(directions[:, :1, -1] < 0, -1, 1)
-    clear = sizes[:, -1] - agreement[:, 0, 0] > 2 * thresholds.CLEAR_Z * np.sqrt(2 * d * width)
-    return np.where(clear[:, None], np.einsum("dbj,dj->db", basis, best), scores)
+def _curves(scores: np.ndarray, bins: np.ndarray) -> np.ndarray:
+    """Return the curve of each column's normal scores, by optimal scaling, shape (d, N_BINS)."""
+    basis = hinges(scores.T, stats.norm.ppf(KNOTS)).swapaxes(0, 1)
+    coef = optimal_scaling(look_up(basis.astype(np.float32), bins))[0]
+    return coef[:, :1] + np.einsum("dbj,dj->db", basis, coef[:, 1:])
 
 
 def _definite(covariance: np.ndarray) -> np.ndarray:

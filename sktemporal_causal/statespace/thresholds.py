@@ -26,7 +26,7 @@ LEAST_LINK, FEWEST_KEPT = 0.2, 6
 MOST_ROWS = 60_000
 
 # The state.
-# Standard errors by which a correlation, or a curve's gain over a line, must exceed chance.
+# Standard errors by which a correlation must exceed chance.
 CLEAR_Z = 3.5
 # The log-likelihood a row that one more coordinate must gain. Large cohorts would otherwise spend
 # coordinates on the curvature of a few columns.
@@ -60,8 +60,6 @@ GAPS = (0.01, 100.0)
 MOST_DECISIONS = 20_000
 # They are chosen among this many series of the record, those that go best with the decisions.
 MOST_SERIES = 48
-# A proxy's curve is a series of its own if it has less than this correlation with the value.
-STRAIGHT = 0.95
 # The weights that a running score may give to its value of the step before.
 FADING = (0.3, 0.5, 0.65, 0.8, 0.9)
 # The log-likelihood a decision that terms of the record must add to the state's account. A term
@@ -108,9 +106,6 @@ EVEN_GAP = (1.5, 0.5)
 # The prior mean and standard deviation of the doubly robust regressions' share in what tells
 # patients apart. Pseudo-outcomes update it.
 SHAPE_SHARE, SHAPE_SPREAD = (0.25, 0.9), 0.3
-# Balancing weights trade bias for variance. The interval allows for this many standard errors of
-# it, which is what they leave where the sickest are nearly always treated.
-BIAS_ALLOWANCE = 0.75
 # The standard deviation of the correction's relative error that resampling cannot show, since it
 # comes from the state's model: from its form, and, over the root of the number of patients, from
 # its weights.

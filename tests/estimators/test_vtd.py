@@ -142,14 +142,10 @@ def test_a_score_of_the_chart_that_comes_near_the_state_leaves_no_doubt():
     assert lower < 0 < upper < lower + 1.5 * np.ptp(plain)
 
 
-@pytest.mark.parametrize(
-    ("steps", "sway", "least", "most"), [(1, 0, 0.99, 1.01), (4, 1, 1.1, 1.25)]
-)
-def test_intervals_allow_for_the_bias_of_balancing_uneven_weights(steps, sway, least, most):
-    X, A, y = placebo(400, steps, decide=lambda X: sway * X[:, -1, 0].clip(-1, 1))
+def test_without_a_state_it_is_the_doubly_robust_estimator():
+    X, A, y = placebo(400, 4, decide=lambda X: X[:, -1, 0].clip(-1, 1))
     bare, plain = fit(X, A, y, n_latent=0), SequentialDR(random_state=0).fit(X, A, y)
-    assert bare.ate(X) == pytest.approx(plain.ate(X))
-    assert least < np.ptp(bare.ate_interval(X)) / np.ptp(plain.ate_interval(X)) < most
+    assert_allclose(bare.ate_interval(X), plain.ate_interval(X))
 
 
 def test_with_one_decision_the_model_leaves_the_mean_alone():

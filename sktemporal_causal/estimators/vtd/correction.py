@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...data.cohort import Cohort
+from ...features.matrices import pairwise
 from ...inference.arms import ArmFitter, ArmName
 from ...inference.influence import cluster_sums
 from ...nuisance.targeting import first_options, precision
 from ...runtime.progress import progress
 from ...statespace import thresholds
-from ...statespace.columns import pairwise, sample_of
+from ...statespace.columns import sample_of
 from ...statespace.decisions import Policy, Revelation, inverse_propensities
 from ...statespace.outcomes import Outlook, Plan, follow
 from ...statespace.record import Rows

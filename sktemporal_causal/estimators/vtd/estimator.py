@@ -21,7 +21,7 @@ from ...estimand.estimand import Estimand, contrast
 from ...estimand.regimes import Regime
 from ...exceptions import WeakProxyWarning
 from ...inference import as_loadings
-from ...inference.arms import ArmName, Recipe
+from ...inference.arms import ArmName
 from ...inference.influence import Basis, most_axes
 from ...inference.summary import rounded
 from ...nn.net import TRAINING_RANGES, check_device
@@ -175,9 +175,6 @@ class VTD(DoublyRobustEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         return replace(super().__sklearn_tags__(), transformer_tags=TransformerTags())
-
-    def _recipe(self) -> Recipe:
-        return Recipe(bias_allowance=thresholds.BIAS_ALLOWANCE)
 
     def _training_limit(self) -> int | None:
         return self.max_patients
