@@ -96,7 +96,8 @@ class Adherence:
     def effective_shares(self, least: float) -> tuple[float, float]:
         """Return the smallest effective share of patients, at steps that `least` of them reach.
 
-        The first is by one step's weights alone, and the second by their product so far.
+        The first is by one step's weights alone, among those who have followed so far. The second
+        is by their product.
         """
         cohort = self.assignment.cohort
         product, shares = np.ones(len(cohort)), np.ones(2)
@@ -105,8 +106,8 @@ class Adherence:
             ratio = np.ones(len(patients)) if decision.ratio is None else decision.ratio
             product[patients] = (product[patients] * ratio).clip(max=1e100)
             if len(patients) >= min(least, len(cohort) / 2):
-                sizes = np.array([effective_size(ratio), effective_size(product[patients])])
-                shares = np.minimum(shares, sizes / len(patients))
+                both = ratio[decision.eligible], product[patients]
+                shares = np.minimum(shares, [effective_size(w) / max(len(w), 1) for w in both])
         return float(shares[0]), float(shares[1])
 
     def compounding(self) -> float:

@@ -112,6 +112,10 @@ class Dictionary:
         state = self.state if sees_state else self.state[:, :0]
         return np.column_stack([self.base, state, *map(self.values, terms)])
 
+    def pull(self, account: "Account") -> np.ndarray:
+        """Return the state's own coefficients (k,) in an account that sees it."""
+        return account.coef[self.base.shape[1] :][: self.state.shape[1]]
+
 
 @dataclass(frozen=True)
 class Account:

@@ -5,7 +5,7 @@ import numpy as np
 from ..data.cohort import Cohort
 from . import thresholds
 from .accounts import Account, Dictionary
-from .record import products
+from .record import bends, products
 from .regression import regress
 
 
@@ -18,8 +18,7 @@ def misfit_score(cohort: Cohort, words: Dictionary, alone: Account, best: Accoun
     """
     rows, later = words.rows, cohort.status.goes_on[words.at]
     at, beliefs, k = words.at[later], rows.beliefs, words.state.shape[1]
-    pull = alone.coef[words.base.shape[1] :][:k]
-    index = (words.state @ pull)[later]
+    pull = words.pull(alone)
     if len(at) < thresholds.ROWS_A_COLUMN * (len(alone.coef) + k + 4):
         return np.nan
     names = ("predicted", "predicted_covariance", "transition")
@@ -33,10 +32,9 @@ def misfit_score(cohort: Cohort, words: Dictionary, alone: Account, best: Accoun
     information = sharpened.mT @ (spread - beliefs.covariance[at + 1]) @ sharpened
     information = information.ravel().clip(1e-12)
 
-    index = ((index - index.mean()) / (index.std() + 1e-12)).clip(-3, 3)
-    state = np.column_stack([np.ones(len(at)), beliefs.mean[at], index**2, np.tanh(index)])
-    patients = rows.panel.patients[at]
-    known = [words.design(alone.terms, True)[later], state[:, -2:], rows.context[patients]]
+    curved, patients = bends(beliefs.mean[at] @ pull), rows.panel.patients[at]
+    state = np.column_stack([np.ones(len(at)), beliefs.mean[at], curved])
+    known = [words.design(alone.terms, True)[later], curved, rows.context[patients]]
     X = np.hstack([*known, products(rows.given[at], state)])
     weight = cohort.weights[patients] * information / information.mean()
     reading = (words.design(best.terms, best.sees_state) @ best.coef)[later]

@@ -17,9 +17,9 @@ from ..data.cohort import Cohort
 from ..estimand.regimes import Options
 from ..families import Family
 from . import thresholds
-from .decisions import Revelation
 from .record import Rows, products, squares
 from .regression import LEAST_PENALTY, Selector, regress
+from .revelation import Revelation
 
 _MOST_TERMS = 20
 # The means (m, k) of the state, and of the sum of the earlier states.

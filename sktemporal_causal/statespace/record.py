@@ -139,3 +139,9 @@ def squares(values: np.ndarray) -> np.ndarray:
     """Return the products of all pairs of columns of (m, k), each once."""
     first, second = np.triu_indices(values.shape[1])
     return values[:, first] * values[:, second]
+
+
+def bends(index: np.ndarray) -> np.ndarray:
+    """Return the square and a sigmoid of a standardised index (m,), shape (m, 2)."""
+    index = ((index - index.mean()) / (index.std() + 1e-12)).clip(-3, 3)
+    return np.column_stack([index**2, np.tanh(index)])

@@ -65,8 +65,6 @@ FADING = (0.3, 0.5, 0.65, 0.8, 0.9)
 # The log-likelihood a decision that terms of the record must add to the state's account. A term
 # that moves the log odds by a standard deviation of 0.1 adds about this much.
 LEAST_MIXTURE_GAIN = 0.001
-# An account that is this far behind in log odds is not searched any further.
-FAR_BEHIND = 60.0
 # Following the state costs one term by BIC. Its direction costs this for each further coordinate,
 # which is three times what one gains by chance.
 COORDINATE_PRICE = 1.5
@@ -76,13 +74,16 @@ PERFECT_READER_LOG_ODDS = -3.9
 # The log odds, 1 in 10, that a treatment's effect on the proxies passes or lags in a way that the
 # state does not show.
 LAGGING_EFFECT_LOG_ODDS = -2.3
+# The filter is trained to forecast without what decisions reveal, and makes up for part of it. So
+# about this share is left to be seen in the next covariates.
+FORESIGHT_SHARE = 0.7
 # Dynamics that are not linear shift the foresight that is measured by about this share of what
 # seeing the state would give. It bounds the evidence that a large cohort can supply.
 FORESIGHT_ERROR = 0.3
 # Log odds from which the correction is made. If nothing is hidden, a log likelihood ratio passes 2
 # in at most 2.3% of studies, however informative they are.
 CORRECT_FROM = 2.0
-# Log odds down to which the interval spans both accounts: a probability of 5%.
+# An account's log odds down to which the interval spans its answer: a probability of 5%.
 DOUBT_FROM = -3.0
 # Neither account is exact. Each may miss this share of what it explains, for the other to find.
 MISFIT_SHARE = 0.1

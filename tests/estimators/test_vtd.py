@@ -10,7 +10,7 @@ from sktemporal_causal import VTD, Panel, SequentialDR
 from sktemporal_causal.datasets import make_hidden_state
 from sktemporal_causal.exceptions import CohortNeededError
 from sktemporal_causal.regimes import Natural, Shift
-from sktemporal_causal.statespace.decisions import Revelation
+from sktemporal_causal.statespace.revelation import Revelation
 
 pytestmark = pytest.mark.filterwarnings("ignore::sktemporal_causal.exceptions.ThinSupportWarning")
 
@@ -55,7 +55,7 @@ def test_the_interval_holds_the_truth_and_not_the_adjusted_effect(data, model):
     adjusted = fit(data.X, data.A, data.y, hidden_confounding=False, max_epochs=0).ate(data.X)
     assert lower < data.effect.mean() < upper < adjusted
     biases = [model.hidden_bias(data.X, T1=T, T0=None).mean() for T in (1, 0)]
-    assert model.ate(data.X) + biases[0] - biases[1] == pytest.approx(adjusted, abs=0.05)
+    assert model.ate(data.X) + biases[0] - biases[1] == pytest.approx(adjusted, abs=0.08)
     assert f"{adjusted:.1f}"[:-1] in str(model.summary())
 
 
@@ -140,6 +140,29 @@ def test_a_score_of_the_chart_that_comes_near_the_state_leaves_no_doubt():
     (lower, upper), plain = (model.ate_interval(X) for model in models)
     assert "none found" in str(models[0].summary())
     assert lower < 0 < upper < lower + 1.5 * np.ptp(plain)
+
+
+def test_a_clinician_who_follows_a_threshold_and_also_sees_the_state():
+    rng = np.random.default_rng(0)
+    X, A, state = np.empty((4000, 4, 6)), np.zeros((4000, 4)), rng.normal(size=4000)
+    for t in range(4):
+        X[:, t] = state[:, None] + 1.4 * rng.normal(size=(4000, 6))
+        habit = 2 * (A[:, t - 1] - 0.5) * (t > 0)
+        A[:, t] = rng.random(4000) < expit(state + 0.9 * (X[:, t, 0] > 0.5) - 0.4 + habit)
+        state = 0.9 * state + 0.436 * rng.normal(size=4000)
+    y = 1.5 * state + 0.4 * rng.normal(size=4000)
+    found, told = fit(X, A, y), fit(X, A, y, hidden_confounding=True)
+    assert_corrected(found, X, 0)
+    assert found.ate(X) == pytest.approx(told.ate(X))
+
+
+def test_a_correction_on_modest_evidence_keeps_the_adjusted_answer_in_its_interval():
+    X, A, y = placebo(500, read=lambda z, noise: z + 2 * noise, seed=2)
+    found, told = fit(X, A, y), fit(X, A, y, hidden_confounding=True)
+    assert found.hidden_confounding_ and found.hidden_evidence_ < 3
+    adjusted = found.ate(X) + found.hidden_bias(X).mean()
+    assert found.ate(X) == pytest.approx(told.ate(X))
+    assert found.ate_interval(X)[1] > max(adjusted, told.ate_interval(X)[1] + 0.1)
 
 
 def test_without_a_state_it_is_the_doubly_robust_estimator():

@@ -13,9 +13,10 @@ from ...nuisance.targeting import first_options, precision
 from ...runtime.progress import progress
 from ...statespace import thresholds
 from ...statespace.columns import sample_of
-from ...statespace.decisions import Policy, Revelation, inverse_propensities
+from ...statespace.decisions import Policy, inverse_propensities
 from ...statespace.outcomes import Outlook, Plan, follow
 from ...statespace.record import Rows
+from ...statespace.revelation import Revelation
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ from ...nn.net import TRAINING_RANGES, check_device
 from ...nuisance.adherence import Adherence
 from ...runtime.threads import serial_numpy
 from ...statespace import thresholds
-from ...statespace.decisions import fit_policy, hidden_evidence
+from ...statespace.decisions import fit_policy
+from ...statespace.evidence import hidden_evidence
 from ...statespace.model import StateSpaceModel
 from ...statespace.outcomes import Outlook
 from ...statespace.record import Reader
@@ -190,7 +191,7 @@ class VTD(DoublyRobustEstimator):
         rows = self.rows_ = self.reader_(cohort.panel)
         auto, owners = self.hidden_confounding == "auto", model.coding.owners
         known = not auto and bool(self.hidden_confounding)
-        policies = [p for j in range(len(owners)) if (p := fit_policy(cohort, rows, j, known))]
+        policies = [p for j in range(len(owners)) if (p := fit_policy(cohort, rows, j))]
         self.hidden_evidence_ = np.array(
             [
                 hidden_evidence([p for p in policies if owners[p.frame.column] == j], cohort, rows)
@@ -200,14 +201,16 @@ class VTD(DoublyRobustEstimator):
         clear = known or bool(auto and self.hidden_evidence_.max() > thresholds.CORRECT_FROM)
         # A clinician who sees the state for one treatment has seen it for the others too.
         possible = auto & (self.hidden_evidence_ > thresholds.DOUBT_FROM) | known
-        seeing = []
-        for policy in policies:
-            if auto and not clear and policy.suspect:
-                seeing.append(replace(policy, state=policy.suspect))
-            elif possible[owners[policy.frame.column]] and policy.state.sees_state:
-                seeing.append(policy)
+        seeing = [
+            p
+            for p in policies
+            if p.state.sees_state and (possible[owners[p.frame.column]] or (auto and p.suspect))
+        ]
         self.hidden_confounding_ = bool(self.roles_ or (seeing and clear))
         self.in_doubt_ = bool(seeing) and not self.hidden_confounding_
+        # The adjusted answer stays within the interval until the evidence rules it out.
+        surplus = max(self.hidden_evidence_.max() + thresholds.DOUBT_FROM, 0) if clear else 0
+        self.doubt_ = auto * float(np.exp(-surplus))
         self.accounts_ = [(p, p.state if clear and p in seeing else p.record) for p in policies]
         super()._fit(cohort, rng)
         # What has been asked so far. None of it holds a patient.
@@ -314,7 +317,7 @@ class VTD(DoublyRobustEstimator):
         # The model may move the answer, but gets no credit for it in the interval.
         columns = [adjusted - anchor]
         if self.hidden_confounding_ or self.in_doubt_:
-            share = thresholds.DOUBT_SHARE if self.in_doubt_ else thresholds.MODEL_ERROR
+            share = max(thresholds.DOUBT_SHARE * self.doubt_, thresholds.MODEL_ERROR)
             share = np.hypot(share, thresholds.FILTER_ERROR / self.n_patients_**0.5)
             columns += [share * (adjusted - corrected), estimand.answer(self._bias_errors)]
         return np.column_stack([*columns, loadings]), dof
