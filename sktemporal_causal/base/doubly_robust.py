@@ -44,7 +44,7 @@ class _Answered:
 class DoublyRobustEstimator(BaseTemporalEstimator):
     """Answers for any regime from sequential regressions, with influence-function intervals.
 
-    A subclass chooses the learners and weights in `_recipe`, and may add columns to the history.
+    A subclass chooses the learners and weights in `_recipe`.
     """
 
     _late_entry: ClassVar[bool] = True
@@ -54,13 +54,9 @@ class DoublyRobustEstimator(BaseTemporalEstimator):
         """Return the learners and weights."""
         return Recipe()
 
-    def _extra_columns(self, panel: Panel) -> np.ndarray | None:
-        """Return columns (rows, r) for the outcome regressions, from each row's history alone."""
-        return None
-
     def _fit(self, cohort: Cohort, rng: np.random.Generator) -> None:
-        self.recipe_, extra = self._recipe(), self._extra_columns(cohort.panel)
-        regression = SequentialRegression(self.assignment_, self.recipe_.outcome, extra)
+        self.recipe_ = self._recipe()
+        regression = SequentialRegression(self.assignment_, self.recipe_.outcome)
         self.fitter_ = ArmFitter(regression, self.recipe_)
         # What has been asked so far. None of it holds a patient.
         self.starts_: dict[int, Start] = {}
@@ -110,13 +106,9 @@ class DoublyRobustEstimator(BaseTemporalEstimator):
         shared = [regime.shared(n) for regime in regimes]
         flat = [regime for groups in shared for _, regime in groups]
         digests, start = [self._digest(regime) for regime in flat], self._start(regimes[0].start)
-        situation, extra = Situation.latest(start.features, history), self._extra_columns(history)
-        design = outcome_design(
-            start.features,
-            situation.design,
-            start.propensity.scenarios(situation),
-            None if extra is None else extra[history.last_rows],
-        )
+        situation = Situation.latest(start.features, history)
+        practice = start.propensity.scenarios(situation)
+        design = outcome_design(start.features, situation.design, practice)
         options = [first_options(regime, situation, start.propensity) for regime in regimes]
         which, count = np.empty((n, len(regimes)), dtype=int), 0
         for column, groups in zip(which.T, shared, strict=True):

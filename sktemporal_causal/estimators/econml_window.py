@@ -215,9 +215,8 @@ class _Ending:
     def predict(self, history: Panel) -> np.ndarray:
         """Return the risks of histories that end at the start, shape (n, steps)."""
         situation = Situation.latest(self._features, history)
-        design = outcome_design(
-            self._features, situation.design, self._propensity.scenarios(situation), None
-        )
+        practice = self._propensity.scenarios(situation)
+        design = outcome_design(self._features, situation.design, practice)
         given = self._features.regressors(self._given.repeat(len(history), axis=0))
         return self._regression.predict(design, given)
 

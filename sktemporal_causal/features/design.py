@@ -66,17 +66,12 @@ class Design:
 
     def with_block(self, block: np.ndarray, modifies: bool = False, kept: bool = False) -> "Design":
         """Return the design with further columns (m, width)."""
-        return self.with_blocks([(block, modifies, kept)])
-
-    def with_blocks(self, parts: list[tuple[np.ndarray, bool, bool]]) -> "Design":
-        """Return the design with several (block, modifies, kept), at the cost of one copy."""
-        blocks, modifies, kept = zip(*parts, strict=True)
-        numbers = np.repeat(np.arange(len(parts)), [block.shape[1] for block in blocks])
+        width = block.shape[1]
         return Design(
-            Design.stack([(block, False) for block in (self.values, *blocks)]).values,
-            np.append(self.blocks, self.blocks.max(initial=0) + 1 + numbers),
-            np.append(self.modifiers, np.array(modifies)[numbers]),
-            np.append(self.kept, np.array(kept)[numbers]),
+            Design.stack([(self.values, False), (block, False)]).values,
+            np.append(self.blocks, np.full(width, self.blocks.max(initial=0) + 1)),
+            np.append(self.modifiers, np.full(width, modifies)),
+            np.append(self.kept, np.full(width, kept)),
         )
 
 

@@ -68,13 +68,8 @@ def outcome_range(cohort: Cohort) -> Family:
     return possible_range(cohort.schema.outcome_family, outcomes[~np.isnan(outcomes)])
 
 
-def outcome_design(
-    features: HistoryFeatures,
-    design: Design,
-    practice: Options,
-    extra: np.ndarray | None,
-) -> Design:
-    """Return what an outcome regression reads: the summary, and any `extra` columns (m, r).
+def outcome_design(features: HistoryFeatures, design: Design, practice: Options) -> Design:
+    """Return what an outcome regression reads, from the summary of the history.
 
     As in an analysis of covariance, the outcome so far is always adjusted for. So is the
     mean of what `practice` gives, so that a weak confounder that is shrunk away does not bias
@@ -83,8 +78,7 @@ def outcome_design(
     design = replace(
         design, kept=np.isin(np.arange(len(design.kept)), np.flatnonzero(features.is_outcome))
     )
-    blocks = [] if extra is None else [(extra, True, False)]
-    return design.with_blocks([*blocks, (mean_regressors(features, practice), False, True)])
+    return design.with_block(mean_regressors(features, practice), kept=True)
 
 
 class SequentialRegression:
@@ -98,27 +92,18 @@ class SequentialRegression:
     ----------
     assignment : Assignment
     learner : Learner
-    extra : ndarray of shape (rows, r), optional
-        Further columns for each row of the cohort.
     """
 
-    def __init__(
-        self,
-        assignment: Assignment,
-        learner: Learner,
-        extra: np.ndarray | None = None,
-    ) -> None:
+    def __init__(self, assignment: Assignment, learner: Learner) -> None:
         self.assignment, self.learner = assignment, learner
-        self._extra = extra
         self.family = outcome_range(assignment.cohort)
         self._fitted: dict[bytes, CrossFitted] = {}
 
     def design(self, step: int) -> Design:
         """Return the training patients' `outcome_design` at `step`."""
-        assignment, stage = self.assignment, self.assignment.stage(step)
-        extra = None if self._extra is None else self._extra[stage.rows]
+        assignment = self.assignment
         practice, design = assignment.practice(step), assignment.last_use_of_design(step)
-        return outcome_design(assignment.features, design, practice, extra)
+        return outcome_design(assignment.features, design, practice)
 
     def backwards(
         self, regime: Regime, plans: list[dict[int, Options]]

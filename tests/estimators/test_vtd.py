@@ -68,7 +68,7 @@ def test_the_beliefs_are_calibrated_and_causal(data, model):
     assert_allclose(model.transform(data.X[:, :2], data.A[:, :2]), beliefs.state[:, :2], atol=1e-6)
 
     # A decision moves the belief by as much as it truly tells about the state.
-    rows, positions = model.rows_, model.cohort_.positions
+    rows, positions = model.corrector_.rows, model.cohort_.positions
     revelation = Revelation([model.accounts_[0][0]], model.cohort_, rows)
     move = (revelation(np.arange(len(true)), rows.given)[0] - rows.beliefs.mean) @ coef[:2]
     error = (true - state @ coef).reshape(data.hidden.shape)[positions].reshape(-1, 2)

@@ -68,7 +68,7 @@ def test_flags_that_nearly_always_agree_do_not_derail_training():
 
 
 def score_of(model):
-    rows, at = model.rows_, np.arange(len(model.rows_.given))
+    rows, at = model.corrector_.rows, np.arange(len(model.corrector_.rows.given))
     words = Dictionary(model.accounts_[0][0].frame, rows, at)
     search = Search(words, rows.given[:, 0], np.ones(len(at)))
     alone, mixed = (search.extend([], state=True, record=record) for record in (False, True))
@@ -94,7 +94,7 @@ def test_chunks_of_patients_change_no_record_and_no_design(monkeypatch, most_row
     X[np.random.default_rng(1).random(X.shape) < 0.1] = np.nan
     model = VTD(max_epochs=1, random_state=0).fit(X, A, y)
     policy, at = model.accounts_[0][0], np.arange(1, 1200, 11)
-    whole = model.rows_.record, policy.design(model.rows_, at, policy.record)
+    whole = model.corrector_.rows.record, policy.design(model.corrector_.rows, at, policy.record)
     monkeypatch.setattr(thresholds, "MOST_ROWS", most_rows)
     rows = model.reader_(model.cohort_.panel)
     assert policy.record.terms and len(list(rows.chunks())) > 10

@@ -98,7 +98,7 @@ class VTD(DoublyRobustEstimator):
     n_features_in_ : int
     """
 
-    _patient_data = ("rows_", "corrector_", "bridge_", "basis_")
+    _patient_data = ("corrector_", "bridge_", "basis_")
     _ranges = TRAINING_RANGES | {
         "n_latent": (Integral, 0),
         "width": (Integral, 1),
@@ -188,7 +188,7 @@ class VTD(DoublyRobustEstimator):
         model = StateSpaceModel(cohort, self, self.seed_)
         self.net_, self.n_latent_ = model.net, model.loadings.shape[1]
         self.reader_ = Reader(model, cohort.panel, self.direct_paths)
-        rows = self.rows_ = self.reader_(cohort.panel)
+        rows = self.reader_(cohort.panel)
         auto, owners = self.hidden_confounding == "auto", model.coding.owners
         known = not auto and bool(self.hidden_confounding)
         policies = [p for j in range(len(owners)) if (p := fit_policy(cohort, rows, j))]
@@ -235,14 +235,6 @@ class VTD(DoublyRobustEstimator):
                 WeakProxyWarning,
                 stacklevel=2,
             )
-
-    def _extra_columns(self, panel: Panel) -> np.ndarray | None:
-        if not self.n_latent_:
-            return None
-        trained = "cohort_" in vars(self) and panel is self.cohort_.panel
-        beliefs = self.rows_.beliefs if trained else self.reader_.model.filter(panel)
-        earlier = np.maximum(panel.steps, 1, dtype=np.float32)[:, None]
-        return np.hstack([beliefs.mean, beliefs.total / earlier])
 
     def _prepare(self, regimes: tuple[Regime, Regime]) -> None:
         super()._prepare(regimes)
