@@ -77,7 +77,7 @@ class HistoryFeatures:
         self.outcome = Standardizer.fit(cohort.factual()[1][:, None])
         self.chart = Standardizer.fit(panel.values)
         sample = panel.values[: min(_MOST_ROWS, _MOST_VALUES // max(panel.shape[2], 1))]
-        self.curves = Curves.fit(self.chart.transform(sample)) if curved else NO_CURVES
+        self.curves = Curves.fit(sample) if curved else NO_CURVES
         self.static = Standardizer.fit(panel.static)
         self.sometimes_missing = np.isnan(panel.values).any(axis=0)
         self.static_missing = np.isnan(panel.static).any(axis=0)
@@ -141,13 +141,12 @@ class HistoryTable(Records):
         self.curves: np.ndarray = np.empty((len(self.filled), len(features.curves.columns)), dtype)
         for part in ragged.row_chunks(self.filled):
             self.filled[part] = features.chart.transform(panel.values[part])
-            self.curves[part] = features.curves(self.filled[part])
+            self.curves[part] = features.curves(panel.values[part])
         self.missing = np.isnan(self.filled)
+        self.curves = np.nan_to_num(ragged.carry_forward(self.curves, panel.lengths), copy=False)
         if self.missing.any():
-            self.filled, self.curves = (
-                np.nan_to_num(ragged.carry_forward(values, panel.lengths), copy=False)
-                for values in (self.filled, self.curves)
-            )
+            self.filled = ragged.carry_forward(self.filled, panel.lengths)
+            self.filled[np.isnan(self.filled)] = 0
         else:
             self.missing = np.broadcast_to(False, self.filled.shape)
         self.static = features.static_values(panel)

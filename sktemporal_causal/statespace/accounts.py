@@ -8,7 +8,7 @@ import numpy as np
 
 from ..data import ragged
 from . import thresholds
-from .record import CHANGE, NOW, WINDOWS, Rows, Window, over_time, squares
+from .record import CHANGE, NOW, RECENT, WINDOWS, Rows, Window, over_time, squares
 from .regression import Fit, Selector, regress
 
 SETTING, CURVATURE = "setting", "curvature"
@@ -208,7 +208,11 @@ class Search:
         imitates = [*np.isin(words.frame.series, totals).tolist(), True]
 
         def allowed(window: Window) -> list[int]:
-            return [j for j, score in enumerate(imitates) if window in imitation or not score]
+            # A recorded total's running score is a blend, as it would be without that column.
+            scores = (
+                range(0 if window in RECENT else width, width + 1) if window in imitation else ()
+            )
+            return [j for j, score in enumerate(imitates) if j in scores or not score]
 
         for window in self.windows:
             names = [Term(window, price, j, imitates=imitates[j]) for j in allowed(window)]

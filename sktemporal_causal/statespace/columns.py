@@ -7,6 +7,7 @@ import numpy as np
 from scipy import stats
 
 from ..data import Panel, ragged
+from ..features.curves import fences
 from ..features.history import Standardizer
 from ..features.matrices import pairwise
 from . import thresholds
@@ -44,9 +45,8 @@ class Proxy:
     def of_values(cls, name: str, column: int, values: np.ndarray, later: np.ndarray) -> "Proxy":
         """Learn from values (rows,), of which those flagged `later` follow one of the patient's."""
         seen = values[~np.isnan(values)]
-        low, high = np.quantile(seen, [0.05, 0.95], method="nearest")
-        reach = thresholds.FENCE * (high - low) or np.inf
-        seen = seen[(seen >= low - reach) & (seen <= high + reach)]
+        low, high = fences(seen)
+        seen = seen[(seen >= low) & (seen <= high)]
         levels, counts = np.unique(seen, return_counts=True)
         last = np.arange(len(levels) - 1)
         carried = False
@@ -60,7 +60,7 @@ class Proxy:
         # Rounding in a change of units must not move a value across an edge.
         edges = (levels[last] + levels[last + 1]) / 2
         shares = np.bincount(np.searchsorted(edges, seen), minlength=thresholds.N_BINS) / len(seen)
-        return cls(name, column, False, edges, shares, (low - reach, high + reach), bool(carried))
+        return cls(name, column, False, edges, shares, (low, high), bool(carried))
 
     @classmethod
     def of_flags(cls, name: str, column: int, values: np.ndarray) -> "Proxy":

@@ -114,7 +114,7 @@ def _own_past(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def _curves(scores: np.ndarray, bins: np.ndarray) -> np.ndarray:
     """Return the curve of each column's normal scores, by optimal scaling, shape (d, N_BINS)."""
     basis = hinges(scores.T, stats.norm.ppf(KNOTS)).swapaxes(0, 1)
-    coef = optimal_scaling(look_up(basis.astype(np.float32), bins))[0]
+    coef = optimal_scaling(look_up(basis.astype(np.float32), bins))
     return coef[:, :1] + np.einsum("dbj,dj->db", basis, coef[:, 1:])
 
 

@@ -4,9 +4,6 @@
 # Bins are equally wide in normal scores. With 32, rounding adds 0.3% to a column's variance.
 N_BINS = 32
 OUTERMOST_SCORE = 2.75
-# A value this many times the 5 to 95% range beyond that range is a recording error. A log-normal
-# column whose logarithm has a standard deviation of 1 loses 2 real values in 10,000.
-FENCE = 6.0
 # A column that the others explain this well is computed from them, perhaps with rounding, and has
 # no error of its own.
 REDUNDANT_SHARE = 0.995

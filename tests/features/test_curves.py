@@ -16,7 +16,7 @@ def signs(seed, n=2000, missing=0.0):
     X = illness * np.where(np.arange(7) < 3, 1, rng.choice([-1, 1], (n, 7)))
     X += rng.normal(0, 0.5, X.shape)
     X[:, 6] = illness[:, 0] > 1
-    X = (X - X.mean(axis=0)) / X.std(axis=0)
+    X = X * 10.0 ** rng.integers(-3, 4, 7) + rng.uniform(0, 1000, 7)
     return np.where(rng.random(X.shape) < missing, np.nan, X), illness[:, 0]
 
 
@@ -36,6 +36,18 @@ def test_only_columns_that_stray_either_way_get_a_curve(seed, missing):
 @given(st.integers(0, 1000))
 def test_columns_that_go_with_no_other_get_none(seed):
     assert not len(Curves.fit(np.random.default_rng(seed).normal(size=(500, 8))).columns)
+
+
+@given(st.integers(0, 1000))
+def test_recording_errors_leave_the_curves(seed):
+    (X, _), rng = signs(seed), np.random.default_rng(seed)
+    wrong = rng.random(X.shape) < [0.01] * 6 + [0]
+    typed = X + wrong * X.std(axis=0) * rng.uniform(100, 5000, X.shape)
+    curves = Curves.fit(typed)
+    assert np.array_equal(np.isnan(curves(typed)), wrong[:, :6])
+    clean = np.hstack([X[:, :3], Curves.fit(X)(X)])
+    for found, expected in zip(curves(X).T, clean.T, strict=True):
+        assert abs(np.corrcoef(found, expected)[0, 1]) > 0.95
 
 
 def test_a_score_of_many_two_sided_signs_is_learnt_through_their_curves(monkeypatch):
