@@ -95,7 +95,7 @@ ROWS_A_COLUMN = 10
 # standard errors. Until then it keeps this share of its estimate.
 DIRECT_CHI_SQUARED, CLOSED_SHARE = 4.0, 0.5
 # Where columns keep nothing of their own from step to step, the state holds all that lasts, and the
-# model can be trusted. The two settings below run from their first value to their second as the
+# model can be trusted. The settings below run from their first value to their second as the
 # correlation of what the state leaves runs between these.
 OWN_MEMORY = (0.1, 0.4)
 # The doubly robust mean and the model's count equally when they are this many standard errors
@@ -105,9 +105,10 @@ EVEN_GAP = (1.5, 0.5)
 # patients apart. Pseudo-outcomes update it.
 SHAPE_SHARE, SHAPE_SPREAD = (0.25, 0.9), 0.3
 # The standard deviation of the correction's relative error that resampling cannot show, since it
-# comes from the state's model: from its form, and, over the root of the number of patients, from
-# its weights.
-MODEL_ERROR, FILTER_ERROR = 0.2, 12.0
+# comes from the state's model. The first is from its form. It runs with `OWN_MEMORY`, and has its
+# larger value where decisions also follow a rule. The second, over the root of the number of
+# patients, is from its weights.
+MODEL_ERROR, FILTER_ERROR = (0.1, 0.3), 10.0
 # In doubt, this share of the correction counts as a standard error. A 95% interval then always
 # reaches 1.4 standard errors past the corrected answer.
 DOUBT_SHARE = 0.75

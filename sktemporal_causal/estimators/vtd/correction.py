@@ -66,6 +66,10 @@ class Corrector:
         memory = _own_memory(rows)
         self.even_gap = np.interp(memory, thresholds.OWN_MEMORY, thresholds.EVEN_GAP)
         self.shape_prior = np.interp(memory, thresholds.OWN_MEMORY, thresholds.SHAPE_SHARE)
+        ruled = any(not isinstance(t.source, str) for p in policies for t in p.state.terms)
+        self.model_error = np.interp(
+            max(memory, ruled), thresholds.OWN_MEMORY, thresholds.MODEL_ERROR
+        )
         self._outlooks: dict[Hashable, Outlook] = {}
 
     def amendment(self, name: ArmName) -> Amendment:

@@ -208,9 +208,6 @@ class VTD(DoublyRobustEstimator):
         ]
         self.hidden_confounding_ = bool(self.roles_ or (seeing and clear))
         self.in_doubt_ = bool(seeing) and not self.hidden_confounding_
-        # The adjusted answer stays within the interval until the evidence rules it out.
-        surplus = max(self.hidden_evidence_.max() + thresholds.DOUBT_FROM, 0) if clear else 0
-        self.doubt_ = auto * float(np.exp(-surplus))
         self.accounts_ = [(p, p.state if clear and p in seeing else p.record) for p in policies]
         super()._fit(cohort, rng)
         # What has been asked so far. None of it holds a patient.
@@ -225,6 +222,15 @@ class VTD(DoublyRobustEstimator):
         elif self.n_latent_:
             weighted_by = policies if self.propensity_weighting else []
             self.corrector_ = Corrector(self.fitter_, rows, seeing, weighted_by)
+            self.relative_error_ = self._relative_error(self.corrector_.model_error)
+
+    def _relative_error(self, model_error: float) -> float:
+        """Return the share of the correction that intervals count as a standard error."""
+        # The other account's answer stays within the interval until the evidence rules it out.
+        surplus = max(self.hidden_evidence_.max() + thresholds.DOUBT_FROM, 0)
+        doubt = thresholds.DOUBT_SHARE * np.exp(-2 * surplus) * (self.hidden_confounding == "auto")
+        sampling = thresholds.FILTER_ERROR / self.n_patients_**0.5
+        return float(np.hypot(max(doubt, model_error), sampling))
 
     def _warn_about_weak_proxies(self) -> None:
         if (best := max(self.proxy_strength_.values())) < thresholds.LEAST_STRENGTH:
@@ -309,9 +315,8 @@ class VTD(DoublyRobustEstimator):
         # The model may move the answer, but gets no credit for it in the interval.
         columns = [adjusted - anchor]
         if self.hidden_confounding_ or self.in_doubt_:
-            share = max(thresholds.DOUBT_SHARE * self.doubt_, thresholds.MODEL_ERROR)
-            share = np.hypot(share, thresholds.FILTER_ERROR / self.n_patients_**0.5)
-            columns += [share * (adjusted - corrected), estimand.answer(self._bias_errors)]
+            columns.append(self.relative_error_ * (adjusted - corrected))
+            columns.append(estimand.answer(self._bias_errors))
         return np.column_stack([*columns, loadings]), dof
 
     def _bias_errors(self, history: Panel, regimes: tuple[Regime, ...]) -> np.ndarray:
