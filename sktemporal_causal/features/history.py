@@ -176,7 +176,8 @@ class HistoryTable(Records):
         features, rows = self.features, summary.rows
         read, depth = summary.read, features.depth
         now, curves, static = (read((series, 0)) for series in ("covariates", "curves", "static"))
-        parts = [(now, True), (static, True), (self._clock[rows], True), (curves, True)]
+        # Curves modify an effect only through the state. Beside their columns they would add noise.
+        parts = [(now, True), (static, True), (self._clock[rows], True), (curves, False)]
         parts.append((read(("missing", 0), np.flatnonzero(features.sometimes_missing)), False))
         if depth > 0:
             total, seen = read(("treatments", "sum")), np.float32(summary.steps[:, None] + 1)
@@ -185,7 +186,7 @@ class HistoryTable(Records):
                 (np.hstack([lags[0], total]), True),
                 (np.hstack([total[:, :0], *lags[1:]]), False),
                 ((read(("covariates", "sum")) + now) / seen, True),
-                ((read(("curves", "sum")) + curves) / seen, True),
+                ((read(("curves", "sum")) + curves) / seen, False),
                 (read(("curves", 1)), False),
                 (read(("covariates", "first")), True),
                 (read(("exposure", "sum")), False),

@@ -137,7 +137,8 @@ def _added_by_state(
     whole, beside_rule = (search.words.state @ search.words.pull(a) for a in (alone, mixed))
     kept = np.cov(whole, beside_rule)[0, 1] / (np.var(whole, ddof=1) + 1e-12)
     missed = max(record.evidence - alone.evidence, 0) * np.clip(1 - kept, 0, 1) ** 2
-    return min(added, max(added - thresholds.MISFIT_SHARE * missed, 0))
+    # It is the best of up to three searches, which share the state's prior odds.
+    return min(added, max(added - thresholds.MISFIT_SHARE * missed - np.log(3), 0))
 
 
 def _best(accounts: list[Account]) -> Account:
