@@ -56,13 +56,11 @@ def pairwise(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarra
     """Return the mean products of columns over the rows where both are known, and those counts."""
     gaps = np.isnan(left), np.isnan(right)
     if not (gaps[0].any() or gaps[1].any()):
-        return left.T @ right / max(len(left), 1), np.full(
-            left.shape[1:] + right.shape[1:], len(left)
-        )
+        means = left.T @ right / max(len(left), 1)
+        return means, np.full(means.shape, len(left))
     counts = (~gaps[0]).T.astype(left.dtype) @ ~gaps[1]
-    return np.where(gaps[0], 0, left).T @ np.where(gaps[1], 0, right) / np.maximum(
-        counts, 1
-    ), counts
+    sums = np.where(gaps[0], 0, left).T @ np.where(gaps[1], 0, right)
+    return sums / np.maximum(counts, 1), counts
 
 
 @dataclass(frozen=True)

@@ -209,10 +209,12 @@ class Search:
 
         def allowed(window: Window) -> list[int]:
             # A recorded total's running score is a blend, as it would be without that column.
-            scores = (
-                range(0 if window in RECENT else width, width + 1) if window in imitation else ()
-            )
-            return [j for j, score in enumerate(imitates) if j in scores or not score]
+            usable = [window in RECENT] * width + [True]
+            return [
+                j
+                for j, score in enumerate(imitates)
+                if not score or (usable[j] and window in imitation)
+            ]
 
         for window in self.windows:
             names = [Term(window, price, j, imitates=imitates[j]) for j in allowed(window)]
