@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..data import ragged
 from .matrices import pairwise
 
 # The quantiles at which a curve may bend.
@@ -70,8 +71,11 @@ class Curves:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """Map values (rows, d) to curves (rows, c), with NaN where they were not measured."""
-        basis = hinges(_within(values[:, self.columns], self.limits), self.knots)
-        return self.coef[:, 0] + np.einsum("rcj,cj->rc", basis, self.coef[:, 1:])
+        curves = np.empty((len(values), len(self.columns)))
+        for part in ragged.row_chunks(curves):
+            basis = hinges(_within(values[part, self.columns], self.limits), self.knots)
+            curves[part] = self.coef[:, 0] + np.einsum("rcj,cj->rc", basis, self.coef[:, 1:])
+        return curves
 
 
 NO_CURVES = Curves(np.empty(0, dtype=int), np.empty((0, 2)), np.empty((0, 3)), np.empty((0, 5)))
